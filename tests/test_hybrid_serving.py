@@ -42,6 +42,7 @@ def chat(daemon, prompt, sampling):
     body |= {"stream": True, "logprobs": True, "kapitsad": {"trace": True}}
     response = httpx.post(f"{daemon.url}/v1/chat/completions", json=body, timeout=120).raise_for_status()
     chunks = [json.loads(line[6:]) for line in response.text.splitlines() if line.startswith("data: {")]
+    assert not [chunk for chunk in chunks if "error" in chunk], daemon.output
     scored = [
         one for c in chunks for choice in c["choices"] for one in (choice.get("logprobs") or {}).get("content", ())
     ]
