@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
+from kapitsad.kernels.linear import is_unsafe_product
 from kapitsad.kernels.state import Arrays
 
 GROWTH_TOKENS = 256
@@ -18,7 +19,7 @@ _PART_NAMES = ("kv", "kv_scales", "kv_biases")
 
 
 def quantization_group(head_size: int) -> int:
-    return 32 if head_size % 64 else 64
+    return 32 if head_size % 64 or is_unsafe_product(head_size, 64) else 64
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,11 @@ _TILE_OUTPUTS = 128
 """MLX's fastest quantized product on CUDA takes only whole tiles."""
 
 
+def is_unsafe_product(num_inputs: int, group_size: int) -> bool:
+    """On Hopper, MLX has a kernel for inputs of a single group, which fails to compile or gives wrong results."""
+    return 64 <= num_inputs <= group_size and mx.cuda.is_available()
+
+
 class Projection:
     """Its variants may do what follows the product in the same launch."""
 
@@ -67,7 +72,8 @@ class Quantized(Projection):
 
     def __call__(self, x: mx.array) -> mx.array:
         layout = self.group_size, self.bits, self.mode
-        if x.size >= UNPACKED_ROWS * x.shape[-1] and mx.cuda.is_available():
+        is_wide = x.size >= UNPACKED_ROWS * x.shape[-1] and mx.cuda.is_available()
+        if is_wide or is_unsafe_product(x.shape[-1], self.group_size):
             y = x @ mx.dequantize(self.weight, self.scales, self.biases, *layout, dtype=x.dtype).T
         else:
             y = mx.quantized_matmul(x, self.weight, self.scales, self.biases, True, *layout)

@@ -11,8 +11,6 @@ from tests.kernels.targets.oracle import Oracle, chain, check_random_passes, ran
 
 HYBRIDS = ["qwen3_5", "nemotron_h"]
 REFERENCE = TargetOptions(kernels="reference")
-WIDE_ROPE = {"head_dim": 128}
-"""On CUDA, MLX cannot launch RoPE for many rows if it turns fewer than 32 dimensions. No published model does."""
 LLAMA_VARIANTS = {
     "tied head and biases": {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
     "interleaved rope": {"rope_traditional": True},
@@ -65,7 +63,7 @@ def test_a_long_chain_of_one_repeated_token_matches(tmp_path, family):
 
 @pytest.mark.parametrize("family", ["qwen3_moe", *HYBRIDS])
 def test_chunked_prefill_matches_across_the_growth_of_the_buffers(tmp_path, family):
-    target, oracle = pair(tmp_path, family, **WIDE_ROPE)
+    target, oracle = pair(tmp_path, family)
     state, tokens = target.new_state(), random_tokens(GROWTH_TOKENS + 40)
     logits = [run(target, state, chunk, is_prefill=True) for chunk in (tokens[:1], tokens[1:200], tokens[200:])]
     np.testing.assert_allclose(np.concatenate(logits), oracle.logits([], tokens, chain(len(tokens))), atol=3e-4)
@@ -129,9 +127,9 @@ def test_taps_are_the_streams_leaving_their_layers_in_the_order_asked(tmp_path, 
     np.testing.assert_allclose(np.array(output.taps), np.concatenate([streams[i][0] for i in taps], -1), atol=2e-4)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
-def test_eight_bit_kv_stays_close_under_trees_and_batches(tmp_path, family):
-    target, oracle = pair(tmp_path, family, TargetOptions(kernels="reference", kv_bits=8))
+@pytest.mark.parametrize(("family", "head_size"), [("qwen3", 64), ("qwen3_5", 32)])
+def test_eight_bit_kv_stays_close_under_trees_and_batches(tmp_path, family, head_size):
+    target, oracle = pair(tmp_path, family, TargetOptions(kernels="reference", kv_bits=8), head_dim=head_size)
     check_random_passes(target, oracle, seed=2, num_passes=10, tolerance=0.1)
     assert target.footprint.token_bytes < 0.35 * load_target(tmp_path, REFERENCE).footprint.token_bytes
 
@@ -164,7 +162,7 @@ def test_a_cycle_does_not_copy_the_history(tmp_path, kv_bits):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", *HYBRIDS])
 def test_the_footprint_bounds_what_prefill_and_trees_really_take(tmp_path, family):
-    save_tiny(tmp_path, family, num_hidden_layers=8, **WIDE_ROPE)
+    save_tiny(tmp_path, family, num_hidden_layers=8, head_dim=128)
     mx.synchronize()
     before_bytes = mx.get_active_memory()
     target = load_target(tmp_path, REFERENCE)
