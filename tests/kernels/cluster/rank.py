@@ -51,8 +51,10 @@ def largest_error(leader, oracle):
 def examine(ring, folder):
     earlier_bytes = mx.get_active_memory()
     mx.reset_peak_memory()
+    is_only_weighed = folder.name.startswith("deep")
+    kernels = "reference" if is_only_weighed else "auto"  # the start-up check's scratch outweighs a tiny model
     try:
-        runner = Runner(load_shard(folder, TargetOptions(dtype="float32"), ring))
+        runner = Runner(load_shard(folder, TargetOptions("float32", kernels), ring))
     except LoadError as error:
         return {"refusal": str(error)}
     found = {
@@ -64,7 +66,7 @@ def examine(ring, folder):
         Follower(runner, ring).run()
         return found
     leader = Leader(runner, ring)
-    if not folder.name.startswith("deep"):  # those are only weighed
+    if not is_only_weighed:
         found["error"] = largest_error(leader, Oracle(folder))
     leader.is_stopping = True
     leader.verify(p.Plan())

@@ -225,7 +225,8 @@ def test_a_drafter_is_quantized_when_its_target_is(tmp_path, target):
     assert weights_bytes(quantized_target, False) == weights_bytes(target, None) > weights_bytes(target, True)
 
 
-def test_quantizing_never_holds_the_whole_of_the_original(tmp_path, target):
+def test_quantizing_never_holds_the_whole_of_the_original(tmp_path, target, monkeypatch):
+    monkeypatch.setattr("kapitsad.kernels.drafters.load._try_out", lambda *_: None)  # a GPU's scratch would outweigh it
     folder = save_drafter(
         tmp_path, tiny_config("dflash", num_hidden_layers=8, intermediate_size=2048, layer_types=None)
     )

@@ -174,6 +174,22 @@ def walk(lattice, choose):
 
 
 def assert_same_lattice(actual, expected, atol=2e-4):
-    np.testing.assert_array_equal(actual.nodes, expected.nodes)
-    np.testing.assert_array_equal(actual.tokens, expected.tokens)
-    np.testing.assert_allclose(actual.log_q, expected.log_q, atol=atol)
+    """Every path has the same children and scores in both. Rounding may list two nearly tied children either way."""
+
+    def children(lattice, node):
+        own = zip(lattice.tokens[node].tolist(), lattice.log_q[node], lattice.nodes[node].tolist(), strict=True)
+        return {token: (log_q, child) for token, log_q, child in own if log_q > -np.inf}
+
+    assert actual.tokens.shape == expected.tokens.shape
+    pairs = {(0, 0)}
+    while pairs:
+        deeper = set()
+        for node, expected_node in pairs:
+            ours, theirs = children(actual, node), children(expected, expected_node)
+            assert ours.keys() == theirs.keys()
+            for token, (log_q, child) in ours.items():
+                expected_log_q, expected_child = theirs[token]
+                assert abs(log_q - expected_log_q) <= atol
+                assert (child == LEAF) == (expected_child == LEAF)
+                deeper.add((child, expected_child))
+        pairs = deeper - {(LEAF, LEAF)}
