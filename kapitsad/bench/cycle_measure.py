@@ -88,9 +88,8 @@ def measure(subject: Subject, options: TargetOptions, long_tokens: int) -> Figur
     if subject.load_drafter:
         runner = Runner(target, subject.load_drafter(target))
         trees, chains = Streams(runner, prompt[:SHORT_TOKENS]), Streams(runner, prompt[:SHORT_TOKENS])
-        figures.ours |= _times(
-            {"tree_cycle": lambda: trees.cycle(8, True), "chain_cycle": lambda: chains.cycle(8, False)}
-        )
+        cycles = {"tree_cycle": lambda: trees.cycle(8, True), "chain_cycle": lambda: chains.cycle(8, False)}
+        figures.ours |= _times_in_step(cycles)
     if not figures.has_experts:  # of which a pass reads only some
         figures.ours["read"] = _read_ms(target)
     return figures
@@ -203,6 +202,16 @@ def _times(works: Mapping[str, Work]) -> dict[str, float]:
             run.append(_ms(work))
         samples[name].append(statistics.mean(run))
     return {name: statistics.median(own) for name, own in samples.items()}
+
+
+def _times_in_step(works: Mapping[str, Work]) -> dict[str, float]:
+    """For works that differ by less than the host's speed drifts between runs: they take turns at every repetition."""
+    samples: dict[str, list[float]] = {name: [] for name in works}
+    for _ in range(NUM_WARM_UPS + NUM_ROUNDS * MAX_RUN):
+        for name, work in works.items():
+            samples[name].append(_ms(work))
+    runs = {name: np.reshape(own[NUM_WARM_UPS:], (NUM_ROUNDS, MAX_RUN)) for name, own in samples.items()}
+    return {name: float(np.median(own.mean(axis=1))) for name, own in runs.items()}
 
 
 def _ms(work: Work) -> float:
