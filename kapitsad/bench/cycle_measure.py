@@ -170,9 +170,12 @@ def _count_flips(target: Target, prompt: list[int], figures: Figures) -> None:
     source, tokens = Streams(Runner(target), prompt[:64]), prompt[64 : 64 + NUM_COMPARED_PICKS]
     picks, leads = source.fork(1).read(tokens, 1)
     figures.ours |= {"compared": len(tokens), "flip_lead": 0.0}
-    for rows in FLIP_ROWS:
-        flipped = source.fork(1).read(tokens, rows)[0] != picks
-        figures.ours[f"flips_{rows}"] = int(flipped.sum())
+    passes = {str(rows): (rows, False) for rows in FLIP_ROWS}
+    if target.capabilities.trees:
+        passes["tree"] = ROWS[-1], True
+    for name, layout in passes.items():
+        flipped = source.fork(1).read(tokens, *layout)[0] != picks
+        figures.ours[f"flips_{name}"] = int(flipped.sum())
         figures.ours["flip_lead"] = float(np.max(leads[flipped], initial=figures.ours["flip_lead"]))
 
 

@@ -85,15 +85,21 @@ class Streams:
             raise RuntimeError(f"the builder made {len(proposal.tokens)} rows, not {num_rows}")
         acceptance.accept(proposal, self._pass([proposal.tokens], proposal.parents)[0], self._rng)
 
-    def read(self, tokens: Sequence[int], num_rows: int) -> tuple[p.Ints, p.Floats]:
-        """The greedy pick after each token, and its lead over the next best, from chains of this many rows."""
-        picker, picks = p.Picker(p.Sampling(), 0, 0, num_top=2), []
-        for start in range(0, len(tokens), num_rows):
-            own = tokens[start : start + num_rows]
-            picks += self._verify(p.Plan((), [p.Segment(self._ids[0], own, chain(len(own)), self._path, picker)]))
-            self._path = tuple(range(len(own)))
-        top = np.concatenate([own.top_logprobs for own in picks if own.top_logprobs is not None])
-        return np.concatenate([own.tokens for own in picks]), top[:, 0] - top[:, 1]
+    def read(self, tokens: Sequence[int], num_rows: int, branching: bool = False) -> tuple[p.Ints, p.Floats]:
+        """The greedy pick after each token, and its lead over the next best, from passes of up to this many rows.
+
+        With `branching`, a rejected sibling stands before each row but the first.
+        """
+        picker, stride, picked, top = p.Picker(p.Sampling(), 0, 0, num_top=2), 1 + branching, [], []
+        for start in range(0, len(tokens), num_rows // stride):
+            rows = np.repeat(tokens[start : start + num_rows // stride], stride)[stride - 1 :].tolist()
+            parents = [p.NO_PARENT, *(row - row % stride for row in range(len(rows) - 1))]
+            [picks] = self._verify(p.Plan((), [p.Segment(self._ids[0], rows, parents, self._path, picker)]))
+            assert picks.top_logprobs is not None
+            self._path = tuple(range(0, len(rows), stride))
+            picked += list(picks.tokens[::stride])
+            top += list(picks.top_logprobs[::stride])
+        return np.array(picked), -np.diff(top)[:, 0]
 
     def _pass(
         self, rows: Sequence[Sequence[int]], parents: Sequence[int], width: int = 0, run_ahead: bool = False

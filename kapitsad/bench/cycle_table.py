@@ -93,6 +93,8 @@ def _notes(figures: Figures) -> list[str]:
     ours: Mapping[str, float] = figures.ours
     long = f" and {figures.long_tokens:,}" if figures.long_tokens else ""
     flips = ", ".join(f"{ours[f'flips_{rows}']:.0f} flipped at {rows} rows" for rows in FLIP_ROWS)
+    if "flips_tree" in ours:
+        flips += f", {ours['flips_tree']:.0f} in trees"
     return [
         f"contexts of {figures.short_tokens:,}{long} tokens; prefill of {figures.prefill_tokens:,}",
         f"of {ours['compared']:.0f} greedy picks, {flips}; the widest lead overturned was {ours['flip_lead']:.3f} nats",

@@ -26,7 +26,6 @@ from kapitsad.settings import Settings, add_flags, load_settings
 from kapitsad.table import print_table
 
 MODES: tuple[Speculation, ...] = ("off", "chain", "tree")
-_CHECK_TOKENS = 32
 _CHECKED_ALTERNATIVES = 20
 
 
@@ -90,7 +89,6 @@ async def _ask_all(server: Server, prompts: Sequence[str], options: Mapping[str,
 async def _compare_logits(ours: Sequence[Server], options: Mapping[str, Any]) -> dict[str, tuple[float, list[float]]]:
     """Untimed, since log-probabilities cost time. It is also the warm-up."""
     options = {**options, "logprobs": True, "top_logprobs": _CHECKED_ALTERNATIVES}
-    options["max_tokens"] = min(options["max_tokens"], _CHECK_TOKENS)
     gaps: dict[str, list[tuple[float, float | None]]] = {server.name: [] for server in ours[1:]}
     for prompts in reversed(PROMPTS.values()):
         plain, *others = [(await _ask_all(server, prompts[:1], options))[0] for server in ours]

@@ -49,7 +49,7 @@ def test_a_stored_model_is_measured_without_the_lines_that_need_a_drafter(tmp_pa
     output = capsys.readouterr().out
     assert "4 trees of 8" in output
     assert "drafter" not in output
-    assert "of 9 greedy picks, 0 flipped at 8 rows, 0 flipped at 32 rows" in output
+    assert "of 9 greedy picks, 0 flipped at 8 rows, 0 flipped at 32 rows, 0 flipped at 128 rows, 0 in trees" in output
 
 
 def test_a_pass_is_padded_to_the_cheaper_width_and_a_missed_aim_is_marked():
