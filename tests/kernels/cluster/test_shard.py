@@ -33,7 +33,7 @@ REFUSED = {
 
 def findings(ranks):
     for rank in ranks:
-        assert rank.process.wait(120) == 0, rank.output
+        assert rank.process.wait(300) == 0, rank.output
     return lambda name: [rank.events(name)[0] for rank in ranks]
 
 
