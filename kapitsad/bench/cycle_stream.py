@@ -31,11 +31,14 @@ def tree(num_rows: int) -> list[int]:
     return [-1, *(row // 3 if row % 3 == 0 else row - 1 for row in range(1, num_rows))]
 
 
-class _Hopeful(Calibration):
-    """A random drafter is sure of nothing, and the builder would stop short of the rows asked for."""
+def _confident(lattice: p.Lattice) -> p.Lattice:
+    """Its candidates, with scores that fall with rank and paths that never end, so that 8 rows form three branches.
 
-    def probability(self, key: object, q: float) -> float:
-        return float(max(q, 1e-6) ** 0.03)
+    On random text a drafter's own scores are all alike, and a small model stops early.
+    """
+    ranks = np.argsort(np.argsort(-lattice.log_q, axis=1), axis=1)
+    nodes = np.where(lattice.nodes == p.LEAF, np.int32(0), lattice.nodes)
+    return p.Lattice(lattice.tokens, np.log(0.6 * 0.35**ranks, dtype=np.float32), nodes)
 
 
 class Streams:
@@ -76,8 +79,8 @@ class Streams:
         """Draft, build, verify and accept, for one stream."""
         request = p.DraftRequest(self._ids[0], self._path, self._anchor, num_rows - 1)
         self._path = ()
-        lattice = self._runner.draft(p.DraftPlan((), [request], 0.0)).lattices[0]
-        builder = Builder(_Hopeful(), "greedy", num_rows, num_rows - 1, branching)
+        lattice = _confident(self._runner.draft(p.DraftPlan((), [request], 0.0)).lattices[0])
+        builder = Builder(Calibration(), "greedy", num_rows, num_rows - 1, branching)
         proposal = acceptance.fixed(
             builder.build(self._anchor, [Drafted(lattice), Lookup(self._prompt, len(self._prompt))]), num_rows
         )

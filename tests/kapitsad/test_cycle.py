@@ -5,9 +5,11 @@ import pytest
 from kapitsad import cli
 from kapitsad.api.model import load_served_model
 from kapitsad.bench import cycle_measure
+from kapitsad.bench.cycle_stream import Streams
 from kapitsad.bench.cycle_table import ROWS, Figures, render
 from kapitsad.kernels.drafters import random as random_drafters
-from kapitsad.kernels.targets.load import load_target
+from kapitsad.kernels.runner import Runner
+from kapitsad.kernels.targets.load import TargetOptions, build_target, load_target
 from kapitsad.kernels.targets.shapes import SHAPES
 from tests.checkpoints import save_tiny
 
@@ -44,12 +46,31 @@ def test_one_command_measures_every_line_of_the_table_for_a_shape(tiny_4b, tmp_p
     assert min([*figures["peer"].values(), *figures["pass_ms"].values()]) > 0
 
 
+def test_the_tree_cycle_branches_and_the_chain_cycle_does_not(tiny_4b, monkeypatch):
+    target = build_target(*cycle_measure.random_subject("4b").load(), TargetOptions())
+    runner, shapes = Runner(target, random_drafters.random_drafter("4b", target)), []
+    streams, verify = Streams(runner, range(40)), runner.verify
+    monkeypatch.setattr(runner, "verify", lambda plan: shapes.append(list(plan.segments[0].parents)) or verify(plan))
+    streams.cycle(8, branching=False)
+    streams.cycle(8, branching=True)
+    assert shapes[0] == list(range(-1, 7))
+    assert len(shapes[1]) == 8
+    assert sum(row not in shapes[1] for row in range(8)) == 3
+
+
 def test_a_stored_model_is_measured_without_the_lines_that_need_a_drafter(tmp_path, capsys):
     assert bench("--model", save_tiny(tmp_path / "llama", "llama"), "--context", 0) == 0
     output = capsys.readouterr().out
     assert "4 trees of 8" in output
     assert "drafter" not in output
     assert "of 9 greedy picks, 0 flipped at 8 rows, 0 flipped at 32 rows, 0 flipped at 128 rows, 0 in trees" in output
+
+
+def test_a_small_model_that_gives_up_on_random_text_still_fills_a_cycle(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(cycle_measure, "MAX_RUN", 12)
+    folder = save_tiny(tmp_path / "llama", "llama", tokenizer=True)
+    assert bench("--model", folder, "--drafter", folder, "--context", 0) == 0
+    assert "Tree cycle against chain cycle" in capsys.readouterr().out
 
 
 def test_a_pass_is_padded_to_the_cheaper_width_and_a_missed_aim_is_marked():
