@@ -1,5 +1,6 @@
 """From timed rounds to the benchmark's table."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import mean
@@ -56,14 +57,15 @@ def expectation_ratio(samples: Iterable[Sample]) -> float:
 
 
 def logit_difference(plain: Sample, other: Sample) -> tuple[float, float | None]:
-    """The largest gap in any reported log-probability and, if the replies part, the gap between the two picks."""
+    """The largest gap in any reported log-probability and, if the replies part, between both picks in `plain`."""
     largest = 0.0
     for ours, theirs in zip(plain.logprobs, other.logprobs, strict=False):
         # By rank, since two tokens can share a spelling.
         ranked = zip(ours["top_logprobs"], theirs["top_logprobs"], strict=True)
         largest = max(largest, *(abs(a["logprob"] - b["logprob"]) for a, b in ranked))
         if ours["bytes"] != theirs["bytes"]:
-            return largest, abs(ours["logprob"] - theirs["logprob"])
+            rivals = (one["logprob"] for one in ours["top_logprobs"] if one["bytes"] == theirs["bytes"])
+            return largest, abs(ours["logprob"] - next(rivals, -math.inf))
     return largest, None
 
 

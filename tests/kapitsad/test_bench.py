@@ -51,10 +51,12 @@ def test_the_table_gives_rates_spread_and_differing_replies():
     assert report.expectation_ratio(rounds[1].samples) == pytest.approx(1.1)
 
 
-def test_logits_are_compared_up_to_where_replies_part():
-    def token(byte, logprob):
-        return {"bytes": [byte], "logprob": logprob, "top_logprobs": [{"logprob": logprob}]}
+@pytest.mark.parametrize(("other_pick", "margin"), [(9, 0.3), (8, float("inf"))])
+def test_logits_are_compared_up_to_where_replies_part_and_the_picks_within_the_plain_reply(other_pick, margin):
+    def token(logprobs):
+        top = [{"bytes": [byte], "logprob": logprob} for byte, logprob in logprobs.items()]
+        return top[0] | {"top_logprobs": top}
 
-    plain = Sample(logprobs=[token(1, -1.0), token(2, -0.7), token(3, -0.1)])
-    other = Sample(logprobs=[token(1, -1.01), token(9, -0.701), token(8, -5.0)])
-    assert report.logit_difference(plain, other) == pytest.approx((0.01, 0.001))
+    plain = Sample(logprobs=[token({1: -1.0}), token({2: -0.7, 9: -1.0}), token({3: -0.1})])
+    other = Sample(logprobs=[token({1: -1.01}), token({other_pick: -0.701, 2: -1.0}), token({8: -5.0})])
+    assert report.logit_difference(plain, other) == pytest.approx((0.01, margin))
