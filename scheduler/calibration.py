@@ -34,6 +34,10 @@ class Calibration:
         q = min(max(q, _Q_MARGIN), 1 - _Q_MARGIN)
         return 0.5 + 0.5 * math.tanh(0.5 * (alpha + beta * math.log(q / (1 - q))))
 
+    def rises(self, key: CurveKey) -> bool:
+        """Whether p grows with q. A few unlucky records can turn a curve over."""
+        return self.curves.get(key, _IDENTITY)[1] >= 0
+
     def observe(self, records: Iterable[Record]) -> None:
         """Called once a cycle."""
         self.records.extend(records)

@@ -7,6 +7,7 @@ import pytest
 from kapitsad.kernels.noise import host_gumbel
 from kapitsad.kernels.plan import paths_of
 from kapitsad.scheduler.calibration import Calibration
+from kapitsad.scheduler.report import CurveKey
 from kapitsad.scheduler.sources import Drafted, Echo, EchoTable, Forced, Lookup
 from kapitsad.scheduler.tree import Builder
 from tests.fakes import BigramDrafter
@@ -29,6 +30,20 @@ def test_the_first_n_rows_are_the_n_likeliest_paths(seed):
     probs = {path: math.prod(table[pair] for pair in itertools.pairwise((0, *path))) for path in every_path}
     assert [probs[path] for path in paths] == pytest.approx(sorted(probs.values(), reverse=True)[:32], rel=1e-4)
     assert [node.path_prob for node in nodes] == pytest.approx([probs[path] for path in paths], rel=1e-3)
+
+
+@pytest.mark.parametrize("slope", [1.3, -0.5])
+def test_siblings_from_several_sources_come_in_the_order_of_their_calibrated_chances(slope):
+    calibration, q = Calibration(), [0.05, 0.4, 0.25, 0.3]
+    calibration.curves[CurveKey("drafter", "greedy", 1)] = -2.5, slope
+    calibration.curves[CurveKey("grammar", "greedy", 1)] = -5.9, 1.0
+    sources = [Drafted(BigramDrafter([q] * 4).lattice(0)), Forced([9])]
+    nodes = Builder(calibration, "greedy", 32, 1).build(0, sources)
+    odds = {token: math.exp(-2.5) * (own / (1 - own)) ** slope for token, own in enumerate(q)}
+    odds[9] = math.exp(-5.9) * 19
+    assert [node.token for node in nodes[1:]] == [
+        t for t in sorted(odds, key=odds.get, reverse=True) if odds[t] > 0.005
+    ]
 
 
 def test_a_chain_follows_each_best_child():
