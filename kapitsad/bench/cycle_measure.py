@@ -85,8 +85,9 @@ def measure(subject: Subject, options: TargetOptions, long_tokens: int) -> Figur
     _measure_passes(target, prompt, figures)
     mx.clear_cache()
     _count_flips(target, prompt, figures)
-    if subject.load_drafter:
-        runner = Runner(target, subject.load_drafter(target))
+    drafter = subject.load_drafter and subject.load_drafter(target)
+    if drafter and drafter.kind != "model":  # on random text, a small model drafts for an arbitrary number of steps
+        runner = Runner(target, drafter)
         trees, chains = Streams(runner, prompt[:SHORT_TOKENS]), Streams(runner, prompt[:SHORT_TOKENS])
         cycles = {"tree_cycle": lambda: trees.cycle(8, True), "chain_cycle": lambda: chains.cycle(8, False)}
         figures.ours |= _times_in_step(cycles)

@@ -34,7 +34,7 @@ def tree(num_rows: int) -> list[int]:
 def _confident(lattice: p.Lattice) -> p.Lattice:
     """Its candidates, with scores that fall with rank and paths that never end, so that 8 rows form three branches.
 
-    On random text a drafter's own scores are all alike, and a small model stops early.
+    On random text a drafter's own scores are all alike, and its block may be shorter than a chain.
     """
     ranks = np.argsort(np.argsort(-lattice.log_q, axis=1), axis=1)
     nodes = np.where(lattice.nodes == p.LEAF, np.int32(0), lattice.nodes)

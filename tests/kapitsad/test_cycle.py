@@ -66,11 +66,10 @@ def test_a_stored_model_is_measured_without_the_lines_that_need_a_drafter(tmp_pa
     assert "of 9 greedy picks, 0 flipped at 8 rows, 0 flipped at 32 rows, 0 flipped at 128 rows, 0 in trees" in output
 
 
-def test_a_small_model_that_gives_up_on_random_text_still_fills_a_cycle(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(cycle_measure, "MAX_RUN", 12)
+def test_a_small_model_as_the_drafter_gets_no_cycle_lines(tmp_path, capsys):
     folder = save_tiny(tmp_path / "llama", "llama", tokenizer=True)
     assert bench("--model", folder, "--drafter", folder, "--context", 0) == 0
-    assert "Tree cycle against chain cycle" in capsys.readouterr().out
+    assert "cycle" not in capsys.readouterr().out
 
 
 def test_a_pass_is_padded_to_the_cheaper_width_and_a_missed_aim_is_marked():
