@@ -1,9 +1,9 @@
 import json
 
-import mlx.core as mx
 import numpy as np
 import pytest
 
+from kapitsad.kernels.backend import is_on_gpu
 from kapitsad.kernels.fused import attention, choice, kernel, product, recurrence
 from kapitsad.kernels.fused.checks import FILE_NAME, UNFINISHED, read_checks
 from kapitsad.kernels.targets.load import TargetOptions, build_target, load_target, read_model
@@ -11,7 +11,7 @@ from tests.checkpoints import save_tiny
 from tests.kernels.targets.oracle import Oracle, run
 
 RECURRENCE = "tree recurrence"
-ON_GPU = mx.default_device() == mx.gpu
+ON_GPU = is_on_gpu()
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from kapitsad.kernels.backend import is_on_gpu
 from kapitsad.kernels.fused import attention, product, recurrence
 from kapitsad.kernels.linear import Quantized
 from kapitsad.kernels.targets import load
@@ -12,7 +13,7 @@ from kapitsad.kernels.targets.base import Rows
 from tests.checkpoints import save_tiny
 from tests.kernels.targets.oracle import Oracle, chain, check_random_passes, path_to, random_tree, run
 
-ON_GPU = mx.default_device() == mx.gpu
+ON_GPU = is_on_gpu()
 EVERY_WIDTH = frozenset(range(1, 33))
 SMALL = {"num_hidden_layers": 2, "hybrid_override_pattern": "M*-"}
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from mlx.utils import tree_flatten
 
+from kapitsad.kernels.backend import is_on_gpu
 from kapitsad.kernels.state import LoadError
 from kapitsad.kernels.targets import load
 from kapitsad.kernels.targets.base import Rows
@@ -68,7 +69,7 @@ def test_eight_bit_kv_is_refused_for_heads_it_cannot_group(tmp_path):
         load_target(save_tiny(tmp_path, "qwen2"), TargetOptions(kv_bits=8))
 
 
-@pytest.mark.skipif(mx.default_device() == mx.gpu, reason="a GPU runs them")
+@pytest.mark.skipif(is_on_gpu(), reason="a GPU runs them")
 def test_narrow_experts_are_refused_on_the_cpu(tmp_path):
     with pytest.raises(LoadError, match="only in float32"):
         load_target(save_tiny(tmp_path, "qwen3_moe"), TargetOptions(dtype="bfloat16"))
