@@ -127,7 +127,7 @@ def test_taps_are_the_streams_leaving_their_layers_in_the_order_asked(tmp_path, 
     np.testing.assert_allclose(np.array(output.taps), np.concatenate([streams[i][0] for i in taps], -1), atol=2e-4)
 
 
-@pytest.mark.parametrize(("family", "head_size"), [("qwen3", 64), ("qwen3_5", 32)])
+@pytest.mark.parametrize(("family", "head_size"), [("qwen3", 32), ("qwen3", 64), ("qwen3_5", 32)])
 def test_eight_bit_kv_stays_close_under_trees_and_batches(tmp_path, family, head_size):
     target, oracle = pair(tmp_path, family, TargetOptions(kernels="reference", kv_bits=8), head_dim=head_size)
     check_random_passes(target, oracle, seed=2, num_passes=10, tolerance=0.1)
