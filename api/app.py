@@ -12,17 +12,17 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kapitsad.api.access import Access
 from kapitsad.api.config import ApiConfig
-from kapitsad.api.constraint import GrammarCompiler
 from kapitsad.api.errors import ApiError
 from kapitsad.api.fields import Fields, Json, parse_body
 from kapitsad.api.generation import Generation, overloaded, unavailable
+from kapitsad.api.grammar.matcher import GrammarCompiler
+from kapitsad.api.http.access import Access
+from kapitsad.api.http.transport import StreamedReply, as_api_error, read_body, whole_reply
 from kapitsad.api.job import Planner
 from kapitsad.api.model import ServedModel
 from kapitsad.api.protocols import chat, completions, infill, messages, responses
-from kapitsad.api.transport import StreamedReply, as_api_error, read_body, whole_reply
-from kapitsad.api.writer import Writer
+from kapitsad.api.protocols.writer import Writer
 from kapitsad.scheduler.request import Generator
 
 Accept = Callable[[Fields, Planner], Writer | Json]

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from kapitsad.api.errors import ApiError
 from kapitsad.api.job import Job
-from kapitsad.api.pieces import Content, End, Piece, Scores, coalesce
-from kapitsad.api.reply_parser import ReplyParser
-from kapitsad.api.vocabulary import Detokenizer, Vocabulary
+from kapitsad.api.prompt.vocabulary import Detokenizer, Vocabulary
+from kapitsad.api.reply.parser import ReplyParser
+from kapitsad.api.reply.pieces import Content, End, Piece, Scores, coalesce
 from kapitsad.scheduler.request import Failed, Finished, Generator, Overloaded, Reply, Tokens, Unavailable
 
 

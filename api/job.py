@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from kapitsad.api.constraint import GrammarCompiler, GrammarConstraint, GrammarError
-from kapitsad.api.conversation import Conversation, Tool
 from kapitsad.api.errors import ApiError, BadField, ContextOverflow
-from kapitsad.api.grammar import ReplyGrammar, json_rule
+from kapitsad.api.grammar.lark import ReplyGrammar, json_rule
+from kapitsad.api.grammar.matcher import GrammarCompiler, GrammarConstraint, GrammarError
 from kapitsad.api.model import ServedModel
 from kapitsad.api.options import Options, OptionsReader
-from kapitsad.api.reply_parser import ReplyForm
-from kapitsad.api.template import ChatTemplate, Prompt
+from kapitsad.api.prompt.conversation import Conversation, Tool
+from kapitsad.api.prompt.template import ChatTemplate, Prompt
+from kapitsad.api.reply.parser import ReplyForm
 from kapitsad.scheduler.request import Request
 
 _BAN_BIAS = -1e4

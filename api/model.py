@@ -8,10 +8,10 @@ from typing import Any
 
 from kapitsad.api.errors import ApiError
 from kapitsad.api.fields import Fields, Json
-from kapitsad.api.fim import Fim
 from kapitsad.api.options import read_sampling
-from kapitsad.api.template import CallStyle, ChatTemplate, Markers
-from kapitsad.api.vocabulary import Vocabulary
+from kapitsad.api.prompt.fim import Fim
+from kapitsad.api.prompt.template import CallStyle, ChatTemplate, Markers
+from kapitsad.api.prompt.vocabulary import Vocabulary
 from kapitsad.kernels.plan import Sampling
 
 # Some checkpoints list only the end of a document as their stop token, and would write on past the end of a turn.

@@ -21,14 +21,14 @@ class _Command(NamedTuple):
 
 
 _COMMANDS = {
-    "serve": _Command("serve", "serve a model over the OpenAI and Anthropic APIs"),
-    "service": _Command("service", "run the daemon in the background, under launchd"),
-    "connect": _Command("connect", "print an editor's or agent's settings for the running daemon"),
-    "models": _Command("catalogue", "list the models known by name", None, "run_models"),
-    "pull": _Command("catalogue", "download a model and its drafter", "add_pull_arguments", "run_pull"),
-    "doctor": _Command("doctor", "check this machine, the settings and the service", None),
-    "budget": _Command("budget", "show or reset the measured costs and calibration"),
-    "cache": _Command("cache", "show or clear the prefixes kept on disk"),
+    "serve": _Command("commands.serve", "serve a model over the OpenAI and Anthropic APIs"),
+    "service": _Command("commands.service", "run the daemon in the background, under launchd"),
+    "connect": _Command("commands.connect", "print an editor's or agent's settings for the running daemon"),
+    "models": _Command("models.catalogue", "list the models known by name", None, "run_models"),
+    "pull": _Command("models.catalogue", "download a model and its drafter", "add_pull_arguments", "run_pull"),
+    "doctor": _Command("commands.doctor", "check this machine, the settings and the service", None),
+    "budget": _Command("commands.budget", "show or reset the measured costs and calibration"),
+    "cache": _Command("commands.cache", "show or clear the prefixes kept on disk"),
     "bench": _Command("bench", "measure speed on this machine"),
 }
 

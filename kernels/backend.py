@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Literal
 
-from kapitsad.kernels.blas import preload_openblas
+from kapitsad.kernels.cpu.blas import preload_openblas
 
 
 @dataclass(frozen=True)

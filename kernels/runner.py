@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from kapitsad.kernels import plan as p
 from kapitsad.kernels.drafters.base import Drafter
-from kapitsad.kernels.sampling import PendingPicks, PickedRows
+from kapitsad.kernels.sampling.picks import PendingPicks, PickedRows
 from kapitsad.kernels.sequence import DeviceSequence
 from kapitsad.kernels.targets.base import Rows, Target
 

@@ -12,18 +12,18 @@ import structlog
 from anyio import to_thread
 
 from kapitsad.kernels import plan as p
-from kapitsad.scheduler import budget_file
+from kapitsad.scheduler.budget import budget_file
 from kapitsad.scheduler.config import DEFAULT_ROWS, EngineConfig
 from kapitsad.scheduler.device import Device
-from kapitsad.scheduler.disk_store import DiskStore
-from kapitsad.scheduler.disk_tier import DiskTier
-from kapitsad.scheduler.ledger import Ledger
-from kapitsad.scheduler.pool import Pool
+from kapitsad.scheduler.memory.disk_store import DiskStore
+from kapitsad.scheduler.memory.disk_tier import DiskTier
+from kapitsad.scheduler.memory.ledger import Ledger
+from kapitsad.scheduler.memory.pool import Pool
 from kapitsad.scheduler.prefill import Prefiller, segment_of
 from kapitsad.scheduler.report import Gauges, Observer
 from kapitsad.scheduler.request import Finished, Overloaded, Reply, Request, Status, Unavailable
 from kapitsad.scheduler.seq import Seq
-from kapitsad.scheduler.speculator import Speculator, Step
+from kapitsad.scheduler.speculation.speculator import Speculator, Step
 
 SAVE_GRACE_S = 10.0
 """After a drain, for writing the disk cache."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from kapitsad.kernels.plan import NO_PARENT, Segment
-from kapitsad.scheduler.ledger import MAX_PASS_ROWS
+from kapitsad.scheduler.memory.ledger import MAX_PASS_ROWS
 from kapitsad.scheduler.seq import Seq
 
 _MIN_ROWS = 32

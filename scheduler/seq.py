@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator, Callable, Sequence
 import numpy as np
 
 from kapitsad.kernels.plan import Ints, Picker, Picks
-from kapitsad.scheduler.grammar import Grammar
 from kapitsad.scheduler.request import (
     CycleTrace,
     Event,
@@ -19,7 +18,8 @@ from kapitsad.scheduler.request import (
     RequestStats,
     Tokens,
 )
-from kapitsad.scheduler.sources import EchoTable
+from kapitsad.scheduler.speculation.grammar import Grammar
+from kapitsad.scheduler.speculation.sources import EchoTable
 
 STREAM_EVENTS = 256
 """A sequence with this many unread events sits cycles out until its client has read half of them."""

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from kapitsad.kernels.targets.synthetic import random_model, save_checkpoint, save_tokenizer
+from kapitsad.bench.synthetic import random_model, save_checkpoint, save_tokenizer
 
 _COMMON = {
     "vocab_size": 320,

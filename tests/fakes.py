@@ -12,7 +12,7 @@ from kapitsad.kernels.targets.base import PassOutput
 from kapitsad.scheduler.config import EngineConfig
 from kapitsad.scheduler.device import Device
 from kapitsad.scheduler.engine import Engine
-from kapitsad.scheduler.ledger import Ledger
+from kapitsad.scheduler.memory.ledger import Ledger
 from kapitsad.scheduler.report import Observer
 from kapitsad.scheduler.request import Failed, Request, Tokens
 

@@ -20,6 +20,10 @@ def imported_names(file):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
+def module_name(file):
+    return ".".join(file.relative_to(ROOT).with_suffix("").parts)
+
+
 def modules_after_importing(names):
     script = f"import sys, {', '.join(names)}; print(*sys.modules)"
     return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
@@ -39,11 +43,12 @@ def test_a_floor_imports_only_itself_and_those_below(floor):
 
 
 def test_the_scheduler_never_imports_mlx():
-    files = list((ROOT / "scheduler").glob("[!_]*.py"))
+    files = list((ROOT / "scheduler").rglob("[!_]*.py"))
     assert [name for file in files for name in imported_names(file) if name.startswith("mlx")] == []
-    assert "mlx" not in modules_after_importing(f"kapitsad.scheduler.{file.stem}" for file in files)
+    assert "mlx" not in modules_after_importing(f"kapitsad.{module_name(file)}" for file in files)
 
 
 def test_no_command_imports_mlx_before_the_backend_is_prepared():
-    names = [f"kapitsad.{file.stem}" for file in (ROOT / "kapitsad").glob("[!_]*.py")]
+    files = [file for file in (ROOT / "kapitsad").rglob("[!_]*.py") if file.parent.name != "bench"]
+    names = list(map(module_name, files))
     assert "mlx" not in modules_after_importing([*names, "kapitsad.bench"])

@@ -8,17 +8,17 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from kapitsad.bench import random_drafter as random_drafters
+from kapitsad.bench.shapes import SHAPES
+from kapitsad.bench.synthetic import random_model
 from kapitsad.kernels import plan as p
 from kapitsad.kernels.backend import Backend
-from kapitsad.kernels.drafters import random as random_drafters
 from kapitsad.kernels.drafters.load import load_drafter
 from kapitsad.kernels.runner import Runner
 from kapitsad.kernels.targets.load import TargetOptions, build_target, load_target
-from kapitsad.kernels.targets.shapes import SHAPES
-from kapitsad.kernels.targets.synthetic import random_model
-from kapitsad.machine import default_memory_limit
-from kapitsad.scheduler.ledger import Ledger
-from kapitsad.scheduler.prefix import MAX_CHECKPOINTS
+from kapitsad.models.machine import default_memory_limit
+from kapitsad.scheduler.memory.ledger import Ledger
+from kapitsad.scheduler.memory.prefix import MAX_CHECKPOINTS
 from tests.api.models import save_text_side
 from tests.checkpoints import save_tiny
 from tests.kernels.drafters.tiny import save_drafter, tiny_config

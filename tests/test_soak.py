@@ -8,7 +8,8 @@ import mlx.core as mx
 import pytest
 
 from kapitsad.kernels.targets.load import TargetOptions, load_target
-from kapitsad.scheduler import pool, seq
+from kapitsad.scheduler import seq
+from kapitsad.scheduler.memory import pool
 from kapitsad.scheduler.request import Tokens
 from tests.checkpoints import save_tiny
 from tests.fakes import in_turn, limit_for, request, running, until

@@ -3,7 +3,10 @@
 from dataclasses import dataclass, field, replace
 
 from kapitsad.api.config import MAX_MESSAGES, MAX_TOOLS, MAX_TOP_LOGPROBS
-from kapitsad.api.conversation import (
+from kapitsad.api.fields import Fields, Json
+from kapitsad.api.job import Job, Planner, new_id
+from kapitsad.api.model import ServedModel
+from kapitsad.api.prompt.conversation import (
     Call,
     Conversation,
     Message,
@@ -16,12 +19,9 @@ from kapitsad.api.conversation import (
     read_text,
     read_tool,
 )
-from kapitsad.api.fields import Fields, Json
-from kapitsad.api.job import Job, Planner, new_id
-from kapitsad.api.model import ServedModel
-from kapitsad.api.pieces import Arguments, CallStart, End, Piece, Reasoning, Scores, Text
 from kapitsad.api.protocols.choices import ChoicesWriter, finite, wants_usage
-from kapitsad.api.writer import Events, Writer
+from kapitsad.api.protocols.writer import Events, Writer
+from kapitsad.api.reply.pieces import Arguments, CallStart, End, Piece, Reasoning, Scores, Text
 from kapitsad.scheduler.request import CycleTrace
 
 

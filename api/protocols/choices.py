@@ -9,7 +9,7 @@ from kapitsad.api.errors import ApiError
 from kapitsad.api.fields import Fields, Json
 from kapitsad.api.job import Job
 from kapitsad.api.model import ServedModel
-from kapitsad.api.writer import Events, Writer, event
+from kapitsad.api.protocols.writer import Events, Writer, event
 
 _DONE = ServerSentEvent("[DONE]", sep="\n")
 _LOWEST_LOGPROB = -9999.0

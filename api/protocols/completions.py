@@ -6,9 +6,9 @@ from kapitsad.api.config import MAX_CHOICES, MAX_TOP_LOGPROBS
 from kapitsad.api.fields import Fields, Json
 from kapitsad.api.job import Job, Planner
 from kapitsad.api.model import ServedModel
-from kapitsad.api.pieces import End, Piece, Scores, Text
 from kapitsad.api.protocols.choices import ChoicesWriter, finite, wants_usage
-from kapitsad.api.writer import Events, Writer
+from kapitsad.api.protocols.writer import Events, Writer
+from kapitsad.api.reply.pieces import End, Piece, Scores, Text
 
 _LOGPROB_COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 

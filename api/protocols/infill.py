@@ -10,8 +10,8 @@ from kapitsad.api.errors import ApiError
 from kapitsad.api.fields import Fields, Json
 from kapitsad.api.job import Job, Planner
 from kapitsad.api.model import ServedModel
-from kapitsad.api.pieces import End, Piece, Text
-from kapitsad.api.writer import Events, Writer, event
+from kapitsad.api.protocols.writer import Events, Writer, event
+from kapitsad.api.reply.pieces import End, Piece, Text
 
 _RANDOM_SEED = -1
 

@@ -5,7 +5,11 @@ import hashlib
 from sse_starlette import ServerSentEvent
 
 from kapitsad.api.config import MAX_MESSAGES, MAX_TOOLS
-from kapitsad.api.conversation import (
+from kapitsad.api.errors import ApiError, ContextOverflow
+from kapitsad.api.fields import Fields, Json
+from kapitsad.api.job import Job, Planner, new_id
+from kapitsad.api.model import ServedModel
+from kapitsad.api.prompt.conversation import (
     Call,
     Conversation,
     Message,
@@ -19,12 +23,8 @@ from kapitsad.api.conversation import (
     read_text,
     read_tool,
 )
-from kapitsad.api.errors import ApiError, ContextOverflow
-from kapitsad.api.fields import Fields, Json
-from kapitsad.api.job import Job, Planner, new_id
-from kapitsad.api.model import ServedModel
-from kapitsad.api.pieces import Arguments, CallEnd, CallStart, End, Piece, Reasoning, Text
-from kapitsad.api.writer import Events, Writer, event
+from kapitsad.api.protocols.writer import Events, Writer, event
+from kapitsad.api.reply.pieces import Arguments, CallEnd, CallStart, End, Piece, Reasoning, Text
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _TOOL_MODES = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}

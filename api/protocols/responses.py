@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 from sse_starlette import ServerSentEvent
 
-from kapitsad.api.conversation import decode_arguments
 from kapitsad.api.errors import ApiError
 from kapitsad.api.fields import Fields, Json, load_json
 from kapitsad.api.job import Job, Planner, new_id
 from kapitsad.api.model import ServedModel
-from kapitsad.api.pieces import Arguments, CallEnd, CallStart, End, Piece, Reasoning, Text
+from kapitsad.api.prompt.conversation import decode_arguments
 from kapitsad.api.protocols.responses_input import Offered, read_conversation, read_tools
-from kapitsad.api.writer import Events, Writer, event
+from kapitsad.api.protocols.writer import Events, Writer, event
+from kapitsad.api.reply.pieces import Arguments, CallEnd, CallStart, End, Piece, Reasoning, Text
 
 
 def accept(body: Fields, planner: Planner) -> Writer:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 
 from kapitsad.api.config import MAX_MESSAGES, MAX_TOOLS
-from kapitsad.api.conversation import (
+from kapitsad.api.fields import Fields
+from kapitsad.api.prompt.conversation import (
     Call,
     Conversation,
     Message,
@@ -17,7 +18,6 @@ from kapitsad.api.conversation import (
     read_text,
     read_tool,
 )
-from kapitsad.api.fields import Fields
 
 _CUSTOM_SCHEMA = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 

@@ -6,12 +6,13 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
-from kapitsad import catalogue, home
 from kapitsad.bench.cycle_table import Figures, render
+from kapitsad.bench.shapes import SHAPES
+from kapitsad.config import home
+from kapitsad.config.settings import add_flags, load_settings
 from kapitsad.errors import Refused
 from kapitsad.kernels.backend import prepare
-from kapitsad.kernels.targets.shapes import SHAPES
-from kapitsad.settings import add_flags, load_settings
+from kapitsad.models import catalogue
 
 LONG_CONTEXT_TOKENS = 20_000
 
@@ -66,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
 def _save(folder: Path, shapes: list[str]) -> int:
     import mlx.core as mx
 
-    from kapitsad.kernels.targets.synthetic import random_model, save_checkpoint, save_tokenizer
+    from kapitsad.bench.synthetic import random_model, save_checkpoint, save_tokenizer
 
     if len(shapes) != 1:
         raise Refused("--save needs exactly one --shape")

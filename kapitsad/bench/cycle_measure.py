@@ -18,12 +18,13 @@ from mlx_lm.generate import generate_step
 from mlx_lm.models import gated_delta
 from mlx_lm.models.cache import make_prompt_cache
 
+from kapitsad.bench import random_drafter as random_drafters
 from kapitsad.bench.cycle_stream import CHUNK_TOKENS, PREFILL_TOKENS, Streams, chain, tree
 from kapitsad.bench.cycle_table import FLIP_ROWS, ROWS, Figures
-from kapitsad.catalogue import Resolved
+from kapitsad.bench.shapes import SHAPES
+from kapitsad.bench.synthetic import random_model
 from kapitsad.errors import Refused
 from kapitsad.kernels.backend import is_on_gpu
-from kapitsad.kernels.drafters import random as random_drafters
 from kapitsad.kernels.drafters.base import Drafter
 from kapitsad.kernels.drafters.load import load_drafter
 from kapitsad.kernels.fused.checks import read_checks
@@ -31,8 +32,7 @@ from kapitsad.kernels.runner import Runner
 from kapitsad.kernels.targets.base import Target
 from kapitsad.kernels.targets.decoder import max_context_tokens
 from kapitsad.kernels.targets.load import TargetOptions, build_target, cast_model, read_model
-from kapitsad.kernels.targets.shapes import SHAPES
-from kapitsad.kernels.targets.synthetic import random_model
+from kapitsad.models.catalogue import Resolved
 
 SHORT_TOKENS = 512
 NUM_WARM_UPS, NUM_ROUNDS = 2, 5

@@ -9,10 +9,10 @@ import mlx.core as mx
 import numpy as np
 
 from kapitsad.kernels import plan as p
-from kapitsad.scheduler import acceptance
-from kapitsad.scheduler.calibration import Calibration
-from kapitsad.scheduler.sources import Drafted, Lookup
-from kapitsad.scheduler.tree import Builder
+from kapitsad.scheduler.budget.calibration import Calibration
+from kapitsad.scheduler.speculation import acceptance
+from kapitsad.scheduler.speculation.builder import Builder
+from kapitsad.scheduler.speculation.sources import Drafted, Lookup
 
 CHUNK_TOKENS = 2048
 """mlx-lm's own."""

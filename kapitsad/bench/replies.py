@@ -15,15 +15,16 @@ from typing import Any, NoReturn
 
 from anyio import to_thread
 
-from kapitsad import logs, values
 from kapitsad.bench import report
 from kapitsad.bench.client import Sample, Server, ask
 from kapitsad.bench.prompts import PROMPTS
 from kapitsad.bench.report import Round
+from kapitsad.config import values
+from kapitsad.config.settings import Settings, add_flags, load_settings
 from kapitsad.errors import Refused
 from kapitsad.scheduler.config import Speculation
-from kapitsad.settings import Settings, add_flags, load_settings
-from kapitsad.table import print_table
+from kapitsad.telemetry import logs
+from kapitsad.telemetry.table import print_table
 
 MODES: tuple[Speculation, ...] = ("off", "chain", "tree")
 _CHECKED_ALTERNATIVES = 20
@@ -99,17 +100,19 @@ async def _compare_logits(ours: Sequence[Server], options: Mapping[str, Any]) ->
 
 @asynccontextmanager
 async def _serving_modes(settings: Settings) -> AsyncIterator[tuple[list[Server], Mapping[str, str]]]:
-    from kapitsad import daemon, serve, startup
     from kapitsad.api.app import create_app
     from kapitsad.api.config import ApiConfig
+    from kapitsad.commands import serve
+    from kapitsad.models import loading
+    from kapitsad.process import daemon
     from kapitsad.scheduler.device import Device
     from kapitsad.scheduler.engine import Engine
     from kapitsad.scheduler.report import Observer
 
-    loads: list[startup.Loaded] = []
+    loads: list[loading.Loaded] = []
 
     def load() -> Any:
-        loads.append(startup.load(settings))
+        loads.append(loading.load(settings))
         return loads[0].runner
 
     try:

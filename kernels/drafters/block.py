@@ -19,9 +19,9 @@ from kapitsad.kernels.drafters.lilicorr import TransitionHead
 from kapitsad.kernels.drafters.scoring import Scorer, Slots
 from kapitsad.kernels.drafters.weights import Layer, Weights
 from kapitsad.kernels.plan import LEAF, DraftRequest, Floats, Footprint, Ints, Lattice
+from kapitsad.kernels.sampling.topk import top_k
 from kapitsad.kernels.state import Arrays, LoadError
 from kapitsad.kernels.targets.base import Target
-from kapitsad.kernels.topk import top_k
 
 _TILE_ROWS = 8
 """Quantized products are cheapest at whole multiples of this many rows."""

@@ -13,11 +13,11 @@ import numpy as np
 
 from kapitsad.kernels.drafters.base import DrafterState
 from kapitsad.kernels.drafters.scoring import MAX_CANDIDATES
-from kapitsad.kernels.noise import host_gumbel
 from kapitsad.kernels.plan import LEAF, DraftRequest, Floats, Ints, Lattice
+from kapitsad.kernels.sampling.noise import host_gumbel
+from kapitsad.kernels.sampling.topk import top_k
 from kapitsad.kernels.state import Arrays
 from kapitsad.kernels.targets.base import Rows, Target, TargetState
-from kapitsad.kernels.topk import top_k
 
 MAX_STEPS = 15
 _MAX_UNREAD_TOKENS = 31

@@ -7,7 +7,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from kapitsad.kernels.fused.product import fused
-from kapitsad.kernels.linear import Quantized
+from kapitsad.kernels.layers.linear import Quantized
 from kapitsad.kernels.state import LoadError
 
 Layer = Callable[[mx.array], mx.array]

@@ -7,14 +7,14 @@ import functools
 
 import mlx.core as mx
 
-from kapitsad.kernels.attention import Attention
-from kapitsad.kernels.batch import Batch
 from kapitsad.kernels.fused.kernel import Kernel, Output, ceil_div
 from kapitsad.kernels.fused.mixer import FusedMixer, Group, plan_array
-from kapitsad.kernels.kv import MAX_RECENT_ROWS, KvCache, Recent, kept_rows
+from kapitsad.kernels.layers.attention import Attention
+from kapitsad.kernels.layers.batch import Batch
+from kapitsad.kernels.layers.kv import MAX_RECENT_ROWS, KvCache, Recent, kept_rows
+from kapitsad.kernels.layers.rope import is_interleaved, rotate, turned_size
+from kapitsad.kernels.layers.tree import Span
 from kapitsad.kernels.plan import MAX_TREE_ROWS
-from kapitsad.kernels.rope import is_interleaved, rotate, turned_size
-from kapitsad.kernels.tree import Span
 
 _KEYS_PER_ROUND = 64
 _WANTED_BLOCKS = 640

@@ -11,16 +11,16 @@ from pathlib import Path
 import mlx.core as mx
 from mlx import nn
 
-from kapitsad.kernels.attention import Attention
 from kapitsad.kernels.backend import is_on_gpu
-from kapitsad.kernels.batch import Batch, Cache
 from kapitsad.kernels.fused import attention, product, recurrence
 from kapitsad.kernels.fused.checks import UNFINISHED, Check, read_checks, write_checks
 from kapitsad.kernels.fused.mixer import MAX_SEGMENTS
-from kapitsad.kernels.linear import Quantized, RowFunction
-from kapitsad.kernels.recurrence import Recurrence
+from kapitsad.kernels.layers.attention import Attention
+from kapitsad.kernels.layers.batch import Batch, Cache
+from kapitsad.kernels.layers.linear import Quantized, RowFunction
+from kapitsad.kernels.layers.recurrence import Recurrence
+from kapitsad.kernels.layers.tree import Span, Tree
 from kapitsad.kernels.targets.blocks import Block, Mixer, Parts
-from kapitsad.kernels.tree import Span, Tree
 
 CONTEXTS = (300, 8000)
 MIXER_ROWS = (range(1, 2), range(2, 9), range(9, 33))

@@ -7,11 +7,11 @@ from typing import Generic, TypeVar
 
 import mlx.core as mx
 
-from kapitsad.kernels.attention import Attention
-from kapitsad.kernels.batch import Batch, Cache
+from kapitsad.kernels.layers.attention import Attention
+from kapitsad.kernels.layers.batch import Batch, Cache
+from kapitsad.kernels.layers.recurrence import Recurrence
+from kapitsad.kernels.layers.tree import Span
 from kapitsad.kernels.plan import MAX_TREE_ROWS
-from kapitsad.kernels.recurrence import Recurrence
-from kapitsad.kernels.tree import Span
 
 MAX_SEGMENTS = 4
 """Per launch: each brings up to six arrays, and Metal binds 31."""

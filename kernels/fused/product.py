@@ -7,7 +7,7 @@ from typing import TypeGuard
 import mlx.core as mx
 
 from kapitsad.kernels.fused.kernel import Kernel, ceil_div
-from kapitsad.kernels.linear import Projection, Quantized
+from kapitsad.kernels.layers.linear import Projection, Quantized
 
 _PLAIN, _ADD, _SWIGLU = range(3)
 _MAX_ROW_TILES = 4

@@ -4,11 +4,11 @@ import functools
 
 import mlx.core as mx
 
-from kapitsad.kernels.batch import Batch
 from kapitsad.kernels.fused.kernel import Kernel, Output
 from kapitsad.kernels.fused.mixer import FusedMixer, Group, plan_array
+from kapitsad.kernels.layers.batch import Batch
+from kapitsad.kernels.layers.recurrence import QK_EPSILON, STEP_PADDING, Recurrence, RecurrentCache, past_rows, tap_rows
 from kapitsad.kernels.plan import MAX_TREE_ROWS
-from kapitsad.kernels.recurrence import QK_EPSILON, STEP_PADDING, Recurrence, RecurrentCache, past_rows, tap_rows
 
 _SHARED_BYTES = 30_000
 """Metal gives a block 32 KiB, and the plan takes some."""

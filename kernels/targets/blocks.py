@@ -9,10 +9,10 @@ from mlx import nn
 from mlx_lm.models.rope_utils import DynamicNTKScalingRoPE
 from mlx_lm.models.switch_layers import SwitchGLU
 
-from kapitsad.kernels.attention import Attention
-from kapitsad.kernels.batch import Batch, Cache
-from kapitsad.kernels.experts import Experts
-from kapitsad.kernels.linear import Opaque, Projection, merge, merge_experts
+from kapitsad.kernels.layers.attention import Attention
+from kapitsad.kernels.layers.batch import Batch, Cache
+from kapitsad.kernels.layers.experts import Experts
+from kapitsad.kernels.layers.linear import Opaque, Projection, merge, merge_experts
 
 
 class Mixer(Protocol):

@@ -6,14 +6,14 @@ from typing import Any
 import mlx.core as mx
 
 from kapitsad.kernels.backend import is_on_gpu
-from kapitsad.kernels.batch import Batch
+from kapitsad.kernels.layers.batch import Batch
+from kapitsad.kernels.layers.tree import Tree
 from kapitsad.kernels.plan import Capabilities, Footprint
 from kapitsad.kernels.state import Arrays
 from kapitsad.kernels.targets.base import PassOutput, Rows
 from kapitsad.kernels.targets.blocks import Parts
 from kapitsad.kernels.targets.stages import Stage, cut_stages
 from kapitsad.kernels.targets.state import DecoderState
-from kapitsad.kernels.tree import Tree
 
 MAX_COMPILED_ROWS = 64
 """A stage is compiled for each number of rows, and for nothing else. Wider passes hide the host's time anyway."""

@@ -5,12 +5,12 @@ from typing import Any
 
 import mlx.core as mx
 
-from kapitsad.kernels.attention import Attention
 from kapitsad.kernels.backend import is_on_gpu
-from kapitsad.kernels.kv import GROWTH_TOKENS, MAX_RECENT_ROWS, quantization_group
-from kapitsad.kernels.linear import UNPACKED_ROWS, Quantized
+from kapitsad.kernels.layers.attention import Attention
+from kapitsad.kernels.layers.kv import GROWTH_TOKENS, MAX_RECENT_ROWS, quantization_group
+from kapitsad.kernels.layers.linear import UNPACKED_ROWS, Quantized
+from kapitsad.kernels.layers.recurrence import PREFILL_CHUNK, STEP_PADDING, Recurrence
 from kapitsad.kernels.plan import MAX_TREE_ROWS, Footprint
-from kapitsad.kernels.recurrence import PREFILL_CHUNK, STEP_PADDING, Recurrence
 from kapitsad.kernels.targets.blocks import Block, Parts
 
 _FEED_FORWARD_SIZES = ("intermediate_size", "shared_expert_intermediate_size", "moe_shared_expert_intermediate_size")

@@ -14,9 +14,9 @@ from mlx.utils import tree_map_with_path, tree_reduce
 from mlx_lm.models.switch_layers import SwitchLinear
 from mlx_lm.utils import load_config, load_model, maybe_set_recommended_wired_limit
 
-from kapitsad.kernels.attention import Attention
 from kapitsad.kernels.backend import is_on_gpu
 from kapitsad.kernels.fused.choice import choose_kernels
+from kapitsad.kernels.layers.attention import Attention
 from kapitsad.kernels.state import LoadError
 from kapitsad.kernels.targets import llama, nemotron_h, qwen3_5
 from kapitsad.kernels.targets.base import Target

@@ -2,8 +2,8 @@
 
 from mlx import nn
 
-from kapitsad.kernels.linear import Opaque
-from kapitsad.kernels.recurrence import Columns, Recurrence
+from kapitsad.kernels.layers.linear import Opaque
+from kapitsad.kernels.layers.recurrence import Columns, Recurrence
 from kapitsad.kernels.targets.blocks import Block, Parts, attention_block, convolution, feed_forward_block, take
 
 

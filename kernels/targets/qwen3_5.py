@@ -3,8 +3,8 @@
 import mlx.core as mx
 from mlx import nn
 
-from kapitsad.kernels.linear import Opaque
-from kapitsad.kernels.recurrence import Columns, Recurrence
+from kapitsad.kernels.layers.linear import Opaque
+from kapitsad.kernels.layers.recurrence import Columns, Recurrence
 from kapitsad.kernels.targets.blocks import (
     Block,
     Parts,

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 import mlx.core as mx
 
-from kapitsad.kernels.batch import Cache
+from kapitsad.kernels.layers.batch import Cache
+from kapitsad.kernels.layers.tree import Span, Tree
 from kapitsad.kernels.state import Arrays
-from kapitsad.kernels.tree import Span, Tree
 
 
 class DecoderState:

@@ -13,7 +13,7 @@ import textwrap
 import pytest
 
 from kapitsad.api.config import ApiConfig
-from kapitsad.connect import CLIENTS, find_daemon
+from kapitsad.commands.connect import CLIENTS, find_daemon
 from tests.api.models import xml_call
 from tests.api.scripted import Pause, serve
 

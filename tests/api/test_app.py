@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from kapitsad.api.config import ApiConfig
-from kapitsad.api.vocabulary import Vocabulary
+from kapitsad.api.prompt.vocabulary import Vocabulary
 from kapitsad.scheduler.request import Failed, Overloaded, Unavailable
 from tests.api.models import BODIES, HI, make_model
 from tests.api.scripted import serve

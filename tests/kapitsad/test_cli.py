@@ -7,10 +7,12 @@ import sys
 
 import pytest
 
-from kapitsad import cli, doctor, launchd
+from kapitsad import cli
+from kapitsad.commands import doctor
 from kapitsad.kernels.backend import prepare
 from kapitsad.kernels.fused.checks import Check, write_checks
-from kapitsad.machine import backend_warnings
+from kapitsad.models.machine import backend_warnings
+from kapitsad.process import launchd
 from tests.serving import free_port
 
 BUDGET = {

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from kapitsad.kernels.plan import Capabilities, Free
-from kapitsad.scheduler import budget_file
+from kapitsad.scheduler.budget import budget_file
 from kapitsad.scheduler.engine import EngineFailed
 from kapitsad.scheduler.request import Finished, Overloaded, Unavailable
 from kapitsad.scheduler.seq import STREAM_EVENTS

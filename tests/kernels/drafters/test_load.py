@@ -7,10 +7,10 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from kapitsad.bench.random_drafter import SHAPES, RandomWeights
 from kapitsad.kernels.drafters.block import BlockDrafter
 from kapitsad.kernels.drafters.config import Reach, read_block_config
 from kapitsad.kernels.drafters.load import load_drafter
-from kapitsad.kernels.drafters.random import SHAPES, RandomWeights
 from kapitsad.kernels.drafters.weights import Weights
 from kapitsad.kernels.plan import Capabilities
 from kapitsad.kernels.state import LoadError

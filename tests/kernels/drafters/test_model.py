@@ -7,8 +7,8 @@ from mlx_lm.utils import load_model
 
 from kapitsad.kernels.drafters import model as model_drafter
 from kapitsad.kernels.drafters.load import load_drafter
-from kapitsad.kernels.noise import host_gumbel
 from kapitsad.kernels.plan import LEAF, DraftRequest
+from kapitsad.kernels.sampling.noise import host_gumbel
 from kapitsad.kernels.state import LoadError
 from kapitsad.kernels.targets.load import load_target
 from tests.checkpoints import save_tiny

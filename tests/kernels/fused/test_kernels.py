@@ -7,7 +7,7 @@ import pytest
 
 from kapitsad.kernels.backend import is_on_gpu
 from kapitsad.kernels.fused import attention, product, recurrence
-from kapitsad.kernels.linear import Quantized
+from kapitsad.kernels.layers.linear import Quantized
 from kapitsad.kernels.targets import load
 from kapitsad.kernels.targets.base import Rows
 from tests.checkpoints import save_tiny

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from mlx_lm.models.cache import make_prompt_cache
 
-from kapitsad.kernels.kv import GROWTH_TOKENS
+from kapitsad.kernels.layers.kv import GROWTH_TOKENS
 from kapitsad.kernels.targets.base import Rows
 from kapitsad.kernels.targets.load import TargetOptions, load_target
 from tests.checkpoints import FAMILIES, save_tiny

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 from mlx.utils import tree_flatten
 
+from kapitsad.bench.synthetic import random_model
 from kapitsad.kernels.backend import is_on_gpu
 from kapitsad.kernels.state import LoadError
 from kapitsad.kernels.targets import load
 from kapitsad.kernels.targets.base import Rows
 from kapitsad.kernels.targets.load import TargetOptions, load_target
-from kapitsad.kernels.targets.synthetic import random_model
 from tests.checkpoints import save_tiny
 from tests.kernels.targets.oracle import Oracle, chain, check_random_passes, run
 

@@ -1,0 +1,1 @@
+"""Grammars that hold a reply to a schema."""

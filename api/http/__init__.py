@@ -1,0 +1,1 @@
+"""Who may call, and how a request and its reply cross the socket."""

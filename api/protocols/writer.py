@@ -1,0 +1,86 @@
+"""What a protocol must write. One writer serves a reply streamed or whole, so that the two cannot differ."""
+
+import json
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from sse_starlette import ServerSentEvent
+
+from kapitsad.api.errors import ApiError
+from kapitsad.api.fields import Json
+from kapitsad.api.job import Job
+from kapitsad.api.model import ServedModel
+from kapitsad.api.reply.pieces import End, Piece
+
+Events = Iterable[ServerSentEvent]
+
+
+def event(data: Json, name: str | None = None) -> ServerSentEvent:
+    # ASCII only, since some clients split lines at U+2028 and its like.
+    return ServerSentEvent(json.dumps(data, separators=(",", ":")), event=name, sep="\n")
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    reasoning_tokens: int
+    kapitsad: Json
+
+
+class Writer(ABC):
+    def __init__(self, job: Job, model: ServedModel) -> None:
+        self.job = job
+        self.model = model
+        self.created_s = int(time.time())
+        self.ends: dict[int, End] = {}
+
+    def start(self) -> Events:
+        return ()
+
+    def write(self, index: int, piece: Piece) -> Events:
+        """Must be iterated even when the reply is not streamed."""
+        if isinstance(piece, End):
+            self.ends[index] = piece
+        return self._write(index, piece)
+
+    @abstractmethod
+    def _write(self, index: int, piece: Piece) -> Events: ...
+
+    @abstractmethod
+    def keep_alive(self) -> ServerSentEvent:
+        """An event and never a comment, which some clients do not count as a sign of life."""
+
+    @abstractmethod
+    def finish(self) -> Events: ...
+
+    @abstractmethod
+    def fail(self, error: ApiError) -> Events: ...
+
+    @abstractmethod
+    def body(self) -> Any:
+        """The whole reply, once every choice has ended."""
+
+    def usage(self) -> Usage:
+        """A prompt counts once, however many choices it has."""
+        ends = [self.ends[index] for index in range(len(self.job.requests))]
+        stats, step = [end.stats for end in ends], self.job.options.choices
+        cycles = sum(s.cycles for s in stats)
+        return Usage(
+            prompt_tokens=sum(len(request.prompt) for request in self.job.requests[::step]),
+            cached_tokens=sum(s.cached_tokens for s in stats[::step]),
+            completion_tokens=sum(end.completion_tokens for end in ends),
+            reasoning_tokens=sum(end.reasoning_tokens for end in ends),
+            kapitsad={
+                "cycles": cycles,
+                "mean_rows": round(sum(s.mean_rows * s.cycles for s in stats) / max(cycles, 1), 3),
+                "expected_tokens": round(float(sum(s.expected_tokens for s in stats)), 3),
+                "gpu_ms": round(max(s.gpu_ms for s in stats), 3),
+                "prefill_ms": round(max(s.prefill_ms for s in stats), 3),
+                "decode_ms": round(max(s.decode_ms for s in stats), 3),
+            },
+        )

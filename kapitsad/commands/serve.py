@@ -1,0 +1,107 @@
+"""`kapitsad serve`: claim the port, run the daemon, and end the process whatever state its threads are in."""
+
+import argparse
+import asyncio
+import contextlib
+import dataclasses
+import errno
+import logging
+import os
+import resource
+import signal
+import socket
+import sys
+from typing import NoReturn
+
+import structlog
+
+from kapitsad import __version__
+from kapitsad.config.settings import Settings, add_flags, load_settings, stray_variables
+from kapitsad.errors import Refused
+from kapitsad.telemetry import logs
+
+_OPEN_FILES = 10240  # the most that every macOS grants
+
+log = structlog.get_logger()
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser)
+
+
+def run(args: argparse.Namespace) -> NoReturn:
+    # Until the daemon installs its own handlers, nothing needs saving. Status 0 tells launchd not to restart.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    os.umask(0o077)  # caches hold conversations
+    settings = load_settings(args)
+    logs.configure(settings)
+    status = 1
+    try:
+        status = _serve(settings)
+    except Refused as error:
+        log.error("cannot start", reason=str(error))
+        if settings.log_file is not None and sys.stderr.isatty():
+            print(f"kapitsad: {error}", file=sys.stderr)
+    except KeyboardInterrupt:
+        status = 0
+    except Exception:
+        log.exception("crashed")
+    # An ordinary exit would wait for download threads, and run MLX's destructors under a thread that may be inside it.
+    logging.shutdown()
+    os._exit(status)
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, *_, address = min(addresses, key=lambda found: found[0] != socket.AF_INET)
+        # macOS lets one address and the wildcard be bound to the same port, so binding alone would not tell.
+        families = {family, socket.AF_INET} if host == "::" else {family}
+        if port and any(_answers_on_loopback(kind, port) for kind in families):
+            raise OSError(errno.EADDRINUSE, os.strerror(errno.EADDRINUSE))
+        listener = socket.create_server(address[:2], family=family, backlog=2048, dualstack_ipv6=host == "::")
+    except (OSError, ValueError) as error:
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            raise Refused(
+                f"port {port} is taken on {host}: stop what holds it (`lsof -i :{port}`, `kapitsad service status`) "
+                "or choose another with --port"
+            ) from None
+        raise Refused(f"cannot listen on {host} port {port}: {error}") from None
+    # asyncio turns Nagle's algorithm off only where the protocol is named, and each token would wait on the last's ACK.
+    return socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP, listener.detach())
+
+
+def _answers_on_loopback(family: socket.AddressFamily, port: int) -> bool:
+    with socket.socket(family) as client:
+        client.settimeout(1)
+        return client.connect_ex(("127.0.0.1" if family == socket.AF_INET else "::1", port)) == 0
+
+
+def _allow_more_connections() -> None:
+    """macOS starts a process with 256 descriptors, which a full queue alone would use up."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < _OPEN_FILES:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard if 0 <= hard < _OPEN_FILES else _OPEN_FILES, hard))
+
+
+def _serve(settings: Settings) -> int:
+    for warning in stray_variables():
+        log.warning(warning)
+    cluster = None
+    if "MLX_RANK" in os.environ:
+        from kapitsad.process.cluster import join
+
+        cluster = join()
+    if cluster and cluster.rank:
+        return cluster.follow(settings)
+    settings.require_key_off_loopback()
+    _allow_more_connections()
+    listener = listen(settings.host, settings.port)
+    settings = dataclasses.replace(settings, port=listener.getsockname()[1])
+    log.info("listening", url=settings.base_url, host=settings.host, version=__version__, pid=os.getpid())
+
+    from kapitsad.process.daemon import Daemon  # slow to import, so only once the port is ours
+
+    # Not asyncio.run, whose clean-up waits for worker threads.
+    return asyncio.new_event_loop().run_until_complete(Daemon(settings, listener, cluster).run())

@@ -1,0 +1,1 @@
+"""The settings, the values that they take, and the home folder."""

@@ -1,0 +1,193 @@
+"""The models known by name, and what `--model` and `--drafter` mean. Nothing here imports MLX."""
+
+import argparse
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kapitsad.config.values import describe_size
+from kapitsad.models.hub import HubError, Repo, fetch, find_cached, parse_source, weights_bytes
+from kapitsad.telemetry.table import print_table
+
+CPU_DEFAULT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPU_DEFAULT = "4b"
+NO_DRAFTER = "none"
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    target: Repo
+    drafter: Repo
+    num_parameters: float
+    """Roughly."""
+    sampling: Mapping[str, float]
+    """Under the keys of a generation config, for those that the checkpoint's own lacks."""
+    other_targets: tuple[str, ...] = ()
+    """Other conversions of the same model, which the same drafter serves."""
+
+    @property
+    def approximate_bytes(self) -> int:
+        """Of the target's weights: 4 bits each, and a 16-bit scale and bias for every 64."""
+        return int(self.num_parameters * 4.5 / 8)
+
+
+# Qwen's recommendation for coding with thinking on, and Lightning's own defaults.
+_QWEN_SAMPLING = {"temperature": 0.6, "top_p": 0.95, "top_k": 20}
+_NEMOTRON_SAMPLING = {"temperature": 1.0, "top_p": 0.95}
+
+CATALOGUE = (
+    Entry(
+        "4b",
+        Repo("mlx-community/Qwen3.5-4B-MLX-4bit"),
+        Repo("z-lab/Qwen3.5-4B-DFlash", "9a1996ccf887b79ab3af4fcbf8c1d1f4b5658bcf"),
+        4e9,
+        _QWEN_SAMPLING,
+        (
+            "mlx-community/Qwen3.5-4B-4bit",
+            "mlx-community/Qwen3.5-4B-6bit",
+            "lmstudio-community/Qwen3.5-4B-MLX-8bit",
+            "mlx-community/Qwen3.5-4B-bf16",
+            "Qwen/Qwen3.5-4B",
+        ),
+    ),
+    Entry(
+        "9b",
+        Repo("mlx-community/Qwen3.5-9B-MLX-4bit"),
+        Repo("z-lab/Qwen3.5-9B-DFlash", "5fc3b3d474760f18c516db87d84c37edbfd3ede6"),
+        9e9,
+        _QWEN_SAMPLING,
+        ("Qwen/Qwen3.5-9B",),
+    ),
+    Entry(
+        "27b",
+        Repo("lmstudio-community/Qwen3.8-27B-MLX-4bit", "6067b15cf581666a4aecf6af3afaba4bb5efc20c"),
+        Repo("z-lab/Qwen3.8-27B-DFlash2", "50307d4c4cde6860d4eee73e2547cd786fe8e8a4"),
+        27e9,
+        _QWEN_SAMPLING,
+        (
+            "mlx-community/Qwen3.8-27B-4bit",
+            *(f"lmstudio-community/Qwen3.8-27B-MLX-{bits}bit" for bits in (5, 6, 8)),
+            "mlx-community/Qwen3.8-27B-bf16",
+        ),
+    ),
+    Entry(
+        "35b",
+        Repo("mlx-community/Qwen3.6-35B-A3B-4bit"),
+        Repo("incoai/Qwen3.6-35B-A3B-DFlash2", "51ef7b6923ad6c14cb1bb41c37a9041446496ab6"),
+        35e9,
+        _QWEN_SAMPLING,
+        tuple(f"mlx-community/Qwen3.6-35B-A3B-{precision}" for precision in ("5bit", "6bit", "8bit", "bf16")),
+    ),
+    Entry(
+        "lightning",
+        Repo("mlx-community/NVIDIA-Nemotron-3.5-Lightning-30B-A3B-4bit"),
+        Repo("nvidia/NVIDIA-Nemotron-3.5-Lightning-30B-A3B-NVFP4-DSpark", "6d127b50ecd98562cea85d0087680b7d86091fb0"),
+        31.6e9,
+        _NEMOTRON_SAMPLING,
+    ),
+)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What the flags name, before anything is fetched."""
+
+    target: Path | Repo
+    drafter: Path | Repo | None
+    drafter_is_automatic: bool
+    entry: Entry | None
+
+    @property
+    def name(self) -> str:
+        """For `/v1/models` and the log."""
+        return _name(self.target)
+
+
+@dataclass(frozen=True)
+class Resolved:
+    name: str
+    target_folder: Path
+    drafter_name: str | None = None
+    drafter_folder: Path | None = None
+    sampling: Mapping[str, float] = field(default_factory=dict)
+    """Defaults that the checkpoint's own generation config overrides."""
+    warnings: tuple[str, ...] = ()
+    why_no_drafter: str = ""
+
+
+def choose(model: str | None, drafter: str | None, *, on_gpu: bool) -> Choice:
+    if model is None:
+        model = GPU_DEFAULT if on_gpu else CPU_DEFAULT
+    entry = next((entry for entry in CATALOGUE if entry.name == model.lower()), None)
+    target = entry.target if entry else _pinned(parse_source(model))
+    if isinstance(target, Repo):
+        known = {repo_id.lower(): entry for entry in CATALOGUE for repo_id in (entry.target.id, *entry.other_targets)}
+        entry = known.get(target.id.lower())
+    if drafter is None:
+        return Choice(target, entry.drafter if entry else None, True, entry)
+    return Choice(target, None if drafter.lower() == NO_DRAFTER else _pinned(parse_source(drafter)), False, entry)
+
+
+def resolve(model: str | None, drafter: str | None, *, on_gpu: bool) -> Resolved:
+    """Local folders for `--model` and `--drafter`, downloading what is missing. Raises HubError."""
+    choice = choose(model, drafter, on_gpu=on_gpu)
+    target_folder = fetch(choice.target)
+    sampling = choice.entry.sampling if choice.entry else _family_sampling(target_folder)
+    if choice.drafter is None:
+        why = "none was named or catalogued" if choice.drafter_is_automatic else f"the drafter setting is {NO_DRAFTER}"
+        return Resolved(choice.name, target_folder, sampling=sampling, why_no_drafter=why)
+    try:
+        drafter_folder = fetch(choice.drafter)
+    except HubError as error:
+        if not choice.drafter_is_automatic:
+            raise
+        warnings, why = (f"drafting by lookup only: {error}",), "the catalogue's could not be fetched"
+        return Resolved(choice.name, target_folder, sampling=sampling, warnings=warnings, why_no_drafter=why)
+    return Resolved(choice.name, target_folder, _name(choice.drafter), drafter_folder, sampling)
+
+
+def add_pull_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a name from `kapitsad models`, or a repository id with an optional @revision")
+    parser.add_argument("--drafter", help=f"a repository id, or {NO_DRAFTER} (default: the catalogue's)")
+
+
+def run_pull(args: argparse.Namespace) -> int:
+    choice = choose(args.model, args.drafter, on_gpu=False)
+    for source in filter(None, (choice.target, choice.drafter)):
+        folder = fetch(source, update=True)
+        print(f"{_name(source)}  {describe_size(weights_bytes(folder))}  {folder}")
+    return 0
+
+
+def run_models(args: argparse.Namespace) -> int:
+    lines = [("NAME", "WEIGHTS", "PULLED", "TARGET", "DRAFTER")]
+    for entry in CATALOGUE:
+        pulled = "no" if not find_cached(entry.target) else "yes" if find_cached(entry.drafter) else "target only"
+        lines.append(
+            (entry.name, f"~{describe_size(entry.approximate_bytes)}", pulled, entry.target.id, entry.drafter.id)
+        )
+    print_table(lines)
+    return 0
+
+
+def _family_sampling(folder: Path) -> Mapping[str, float]:
+    """Qwen3.5 and its successors often come without sampling defaults, and their greedy reasoning can loop for ever."""
+    try:
+        model_type = json.loads((folder / "config.json").read_bytes())["model_type"]
+    except (OSError, ValueError, LookupError, TypeError):  # the loader names the fault
+        return {}
+    return _QWEN_SAMPLING if str(model_type).startswith("qwen3_5") else {}
+
+
+def _name(source: Path | Repo) -> str:
+    return source.name if isinstance(source, Path) else source.id
+
+
+def _pinned(source: Path | Repo) -> Path | Repo:
+    """A catalogued repository gets its catalogued revision, unless another was asked for."""
+    if isinstance(source, Path) or source.revision:
+        return source
+    repos = (repo for entry in CATALOGUE for repo in (entry.target, entry.drafter))
+    return next((repo for repo in repos if repo.id.lower() == source.id.lower()), source)

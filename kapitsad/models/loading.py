@@ -1,0 +1,178 @@
+"""From settings to a loaded model and the engine's configuration. All of it runs on the thread that owns MLX."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import structlog
+
+from kapitsad import __version__
+from kapitsad.api.model import ServedModel, load_served_model
+from kapitsad.config import home
+from kapitsad.config.settings import Settings
+from kapitsad.config.values import describe_size
+from kapitsad.errors import Refused
+from kapitsad.kernels.backend import Backend
+from kapitsad.kernels.plan import PlanRunner
+from kapitsad.models import catalogue, hub
+from kapitsad.models.machine import backend_warnings, default_memory_limit, start_mlx
+from kapitsad.scheduler.config import EngineConfig
+
+if TYPE_CHECKING:
+    from kapitsad.kernels.cluster.ring import Ring
+
+_LOGGED_SAMPLING = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+)
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Loaded:
+    runner: PlanRunner
+    model: ServedModel
+    config: EngineConfig
+    drafter_name: str | None
+    about: Mapping[str, str]
+
+
+def find(settings: Settings, ring: "Ring | None") -> tuple[Backend, catalogue.Resolved]:
+    with _step("starting MLX"):
+        backend = start_mlx()
+    log.info("device", kind=backend.kind, chip=backend.chip, memory=describe_size(backend.memory_bytes))
+    with _step("finding the model"):
+        found = catalogue.resolve(settings.model, settings.wanted_drafter, on_gpu=backend.kind != "cpu")
+    for warning in (*backend_warnings(backend, settings.memory_limit), *found.warnings):
+        log.warning(warning)
+    # Loading what cannot fit would take the machine down before any limit applied.
+    stored_bytes = hub.weights_bytes(found.target_folder) // (ring.size if ring else 1)
+    if stored_bytes > max(backend.memory_bytes, settings.memory_limit or 0):
+        raise Refused(
+            f"{found.name} has {describe_size(stored_bytes)} of weights{' a rank' if ring else ''}, and this device "
+            f"can safely hold {describe_size(backend.memory_bytes)}; `kapitsad doctor` lists the models that fit"
+        )
+    return backend, found
+
+
+def load(settings: Settings, ring: "Ring | None" = None) -> Loaded:
+    backend, found = find(settings, ring)
+    with _step("loading the tokenizer", model=found.name):
+        model = load_served_model(found.target_folder, found.name, found.sampling)
+    log.info("sampling defaults", **{name: getattr(model.sampling, name) for name in _LOGGED_SAMPLING})
+    runner = load_runner(settings, found, ring)
+    config = _engine_config(settings, backend, found, runner)
+    for reason in _what_is_off(settings, found, runner):
+        log.info("off", reason=reason)
+    about = {
+        "version": __version__,
+        "model": found.name,
+        "drafter": runner.info.drafter_kind or "none",
+        "speculation": settings.speculation,
+        "device": backend.kind,
+        "chip": backend.chip,
+        "mlx": backend.mlx_version,
+    }
+    return Loaded(runner, model, config, found.drafter_name, about)
+
+
+def device_bytes() -> dict[str, int]:
+    """The allocator's counters, which any thread may read."""
+    import mlx.core as mx
+
+    return {"active": mx.get_active_memory(), "cached": mx.get_cache_memory(), "peak": mx.get_peak_memory()}
+
+
+def load_runner(settings: Settings, found: catalogue.Resolved, ring: "Ring | None") -> PlanRunner:
+    from kapitsad.kernels.cluster.shard import load_shard
+    from kapitsad.kernels.runner import Runner
+    from kapitsad.kernels.targets.load import TargetOptions, load_target
+
+    options = TargetOptions(
+        dtype=settings.dtype,
+        kernels=settings.kernels,
+        kv_bits=settings.kv_bits,
+        wire=settings.wire,
+        state_folder=home.make_private(home.kernel_checks()),
+    )
+    with _step("loading the weights", folder=str(found.target_folder)):
+        target = load_shard(found.target_folder, options, ring) if ring else load_target(found.target_folder, options)
+    if found.drafter_folder is None:
+        return Runner(target)
+
+    from kapitsad.kernels.drafters.load import load_drafter
+    from kapitsad.kernels.state import LoadError
+
+    with _step("loading the drafter", drafter=found.drafter_name):
+        try:
+            drafter = load_drafter(
+                found.drafter_folder, target, found.target_folder, settings.quantize_drafter, options
+            )
+        except LoadError as error:
+            raise LoadError(f"{error}; --drafter none serves without it") from error
+    return Runner(target, drafter)
+
+
+def memory_limit(settings: Settings, backend: Backend, runner: PlanRunner) -> int:
+    weights_bytes = runner.info.footprint.weights_bytes
+    limit_bytes = settings.memory_limit or default_memory_limit(backend, weights_bytes)
+    log.info("memory", limit=describe_size(limit_bytes), weights=describe_size(weights_bytes))
+    return limit_bytes
+
+
+def _engine_config(settings: Settings, backend: Backend, found: catalogue.Resolved, runner: PlanRunner) -> EngineConfig:
+    # What the numbers in a sequence's state, and the time of a pass, both depend on.
+    weights = [hub.fingerprint(folder) for folder in (found.target_folder, found.drafter_folder) if folder]
+    computation = (weights, settings.quantize_drafter, settings.dtype, settings.kv_bits, backend.kind)
+    budget_name = home.keyed_name(found.name, computation, settings.kernels, backend.chip, backend.mlx_version)
+    cache_folder = None
+    if settings.prefix_cache and settings.disk_cache:
+        cache_name = home.keyed_name(found.name, computation)
+        cache_folder = home.make_private(home.caches()) / cache_name
+    return EngineConfig(
+        speculation=settings.speculation,
+        batch=settings.batch,
+        rows=settings.rows,
+        max_batch=settings.max_batch,
+        max_queue=settings.max_queue,
+        max_context_tokens=settings.max_context,
+        memory_limit_bytes=memory_limit(settings, backend, runner),
+        prefill_slice_ms=settings.prefill_slice,
+        stall_timeout_s=settings.stall_timeout,
+        hang_timeout_s=settings.hang_timeout,
+        prefix_cache=settings.prefix_cache,
+        disk_cache_folder=cache_folder,
+        disk_cache_bytes=settings.disk_cache,
+        budget_file=home.make_private(home.budgets()) / f"{budget_name}.json",
+    )
+
+
+def _what_is_off(settings: Settings, found: catalogue.Resolved, runner: PlanRunner) -> Iterator[str]:
+    yield from runner.info.capabilities.limits
+    if settings.speculation == "off":
+        yield "speculation, and any drafter: the speculation setting is off"
+    elif settings.speculation == "chain":
+        yield "trees: the speculation setting is chain, or NI_KFLASH is 0"
+    if settings.speculation != "off" and runner.info.drafter_kind is None:
+        yield f"a drafter with weights: {found.why_no_drafter}, so drafts come from the conversation itself"
+    if not settings.prefix_cache:
+        yield "the prefix cache, in memory and on disk: the prefix_cache setting is off"
+    elif not settings.disk_cache:
+        yield "the disk cache: the disk_cache setting is off"
+
+
+@contextlib.contextmanager
+def _step(name: str, **details: object) -> Iterator[None]:
+    """Logged before the work, so that the log of a start that hangs ends with the step that did."""
+    log.info(name, **details)
+    started = time.monotonic()
+    yield
+    log.debug("step done", step=name, seconds=round(time.monotonic() - started, 2))

@@ -1,0 +1,1 @@
+"""The daemon's life: alone, as one rank of several, and under launchd."""

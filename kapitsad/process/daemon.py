@@ -1,0 +1,171 @@
+"""The daemon's life on the event loop: starting, serving, then draining or failing."""
+
+import asyncio
+import contextlib
+import faulthandler
+import math
+import os
+import signal
+import socket
+import time
+from collections.abc import Iterator
+
+import structlog
+import uvicorn
+from starlette.responses import JSONResponse
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from kapitsad.api.app import create_app
+from kapitsad.api.config import ApiConfig
+from kapitsad.api.page import page_routes
+from kapitsad.config.settings import Settings
+from kapitsad.errors import Refused
+from kapitsad.kernels.plan import PlanRunner
+from kapitsad.models import loading
+from kapitsad.process.cluster import Cluster
+from kapitsad.scheduler.device import Device
+from kapitsad.scheduler.engine import SAVE_GRACE_S, Engine, EngineFailed
+from kapitsad.scheduler.memory.ledger import TooLittleMemory
+from kapitsad.telemetry.metrics import Metrics
+from kapitsad.telemetry.monitor import Monitor
+
+EXIT_GRACE_S = SAVE_GRACE_S + 5
+"""After the drain's deadline, for the pass under way and for saving."""
+_FAILED_LINGER_S = 1.0
+_CLOSE_TIMEOUT_S = 2
+_HEARTBEAT_S = 1
+
+log = structlog.get_logger()
+
+
+class Daemon:
+    def __init__(self, settings: Settings, listener: socket.socket, cluster: Cluster | None = None) -> None:
+        self._settings = settings
+        self._listener = listener
+        self._cluster = cluster
+        self._engine: Engine | None = None
+        self._is_draining = False
+        self._app: ASGIApp = JSONResponse(
+            {"status": "starting", "type": "error", "error": {"type": "api_error", "message": "The model is loading."}},
+            status_code=503,
+            headers={"Retry-After": "2"},
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(scope, receive, send)
+
+    async def run(self) -> int:
+        """Returns the process's exit status."""
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._stop, number)
+        server = http_server(self)
+        http = asyncio.create_task(server.serve([self._listener]))
+        http.add_done_callback(_exit_if_crashed)
+        engine, device = await self._start()
+        self._engine = engine
+        heartbeat = asyncio.create_task(self._heartbeat())
+        status = 0
+        try:
+            await (self._cluster.lead(engine, device, self._settings) if self._cluster else engine.run())
+        except EngineFailed as error:
+            log.error("the engine failed", reason=str(error), exc_info=error.__cause__)
+            status = 1
+            await asyncio.sleep(_FAILED_LINGER_S)  # for a probe to read the failure
+        server.should_exit = True
+        await asyncio.wait([http], timeout=_CLOSE_TIMEOUT_S + 1)
+        heartbeat.cancel()
+        log.info("stopped", status=status)
+        return status
+
+    async def _start(self) -> tuple[Engine, Device]:
+        settings, started = self._settings, time.monotonic()
+        loaded: loading.Loaded
+
+        def load() -> PlanRunner:
+            nonlocal loaded
+            loaded = self._cluster.load(settings) if self._cluster else loading.load(settings)
+            return loaded.runner
+
+        metrics = Metrics()
+        try:
+            device = await Device.start(load)
+            engine = Engine(device, loaded.config, Monitor(metrics, loaded.drafter_name))
+        except TooLittleMemory as error:
+            raise Refused(f"{error}; raise --memory-limit or choose a smaller model") from None
+        except Exception as error:  # the hub, MLX and the tokenizer's libraries each raise their own
+            log.debug("start-up failed", exc_info=True)
+            raise Refused(str(error) or repr(error)) from error
+        metrics.watch(engine.gauges, loading.device_bytes, loaded.about)
+        config = ApiConfig(
+            api_key=settings.read_key(),
+            allowed_hosts=(settings.host, *settings.allowed_hosts),
+            allowed_origins=settings.allowed_origins,
+            send_timeout_s=settings.stall_timeout,
+        )
+        routes = [Route("/metrics", metrics.scrape), *page_routes()]
+        self._app = create_app(engine, loaded.model, config, routes, metrics.count_response)
+        log.info(
+            "ready",
+            url=settings.base_url,
+            **loaded.about,
+            context_tokens=engine.max_context_tokens,
+            needs_key=config.api_key is not None,
+            seconds=round(time.monotonic() - started, 1),
+        )
+        return engine, device
+
+    def _stop(self, number: signal.Signals) -> None:
+        if self._engine is None:
+            log.info("stopped while starting", signal=number.name)
+            os._exit(0)
+        # A second signal cuts the replies short, but the budget is still saved.
+        deadline_s = 0 if self._is_draining else self._settings.drain_timeout
+        self._is_draining = True
+        log.info("draining", signal=number.name, deadline_s=deadline_s)
+        self._engine.drain(deadline_s)
+        asyncio.get_running_loop().call_later(deadline_s + EXIT_GRACE_S, _abandon_drain)
+
+    async def _heartbeat(self) -> None:
+        """Native code that hangs while holding the interpreter's lock stops the engine's own watch too.
+
+        So keep an alarm set, whose default action needs no Python: it prints each thread's stack and ends the process.
+        """
+        faulthandler.register(signal.SIGALRM, chain=True)
+        while True:
+            signal.alarm(math.ceil(self._settings.hang_timeout) + 3 * _HEARTBEAT_S)  # later than the engine's watch
+            await asyncio.sleep(_HEARTBEAT_S)
+
+
+def http_server(app: ASGIApp) -> uvicorn.Server:
+    config = uvicorn.Config(
+        app,
+        interface="asgi3",
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        proxy_headers=False,
+        timeout_keep_alive=120,  # above clients' own, so that it is never we who close under a new request
+        timeout_graceful_shutdown=_CLOSE_TIMEOUT_S,
+    )
+    return _Server(config)
+
+
+def _exit_if_crashed(http: asyncio.Task[None]) -> None:
+    if error := http.exception():
+        log.error("the HTTP server failed", exc_info=error)
+        os._exit(1)
+
+
+def _abandon_drain() -> None:
+    log.error("the engine did not stop in time")
+    os._exit(1)
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """The daemon takes the signals itself, so that health and metrics answer during a drain."""
+        yield

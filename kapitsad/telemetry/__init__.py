@@ -1,0 +1,1 @@
+"""What the process tells people: logs, metrics and printed tables."""

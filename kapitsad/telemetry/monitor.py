@@ -1,0 +1,69 @@
+"""What the process does with the engine's reports: metrics, a log line a request, and a watch on the drafter."""
+
+from collections.abc import Sequence
+
+import structlog
+
+from kapitsad.scheduler.report import CycleReport, Observer, Record
+from kapitsad.scheduler.request import Outcome, RequestStats
+from kapitsad.telemetry.metrics import Metrics
+
+# A matching drafter has a first token accepted in most cycles, even on prose. The verdict must come early, because the
+# budget soon all but stops running a poor one.
+LEAST_CYCLES = 16
+_LEAST_SHARE = 0.1
+
+log = structlog.get_logger()
+
+
+class Monitor(Observer):
+    def __init__(self, metrics: Metrics, drafter_name: str | None) -> None:
+        self._metrics = metrics
+        self._drafter_name = drafter_name
+        self._num_tried = self._num_hits = 0
+        self._has_warned = False
+
+    def cycle(self, report: CycleReport) -> None:
+        self._metrics.count_cycle(report)
+        if report.draft_ms and not self._has_warned:
+            self._judge_drafter([record for record in report.records if record.key.depth == 1])
+
+    def request_ended(self, request_id: str, outcome: Outcome, stats: RequestStats) -> None:
+        self._metrics.count_request(outcome, stats)
+        log.info(
+            "request",
+            id=request_id,
+            outcome=outcome,
+            prompt_tokens=stats.prompt_tokens,
+            cached_tokens=stats.cached_tokens,
+            completion_tokens=stats.completion_tokens,
+            tokens_per_s=round(1000 * stats.cycle_tokens / stats.decode_ms, 1) if stats.decode_ms else None,
+            cycles=stats.cycles,
+            mean_rows=round(stats.mean_rows, 2),
+            cycles_by_rows=dict(sorted(stats.cycles_by_rows.items())),
+            expected_tokens=round(stats.expected_tokens, 1),
+            emitted_tokens=stats.cycle_tokens,
+            draft_ms=round(stats.draft_ms, 1),
+            verify_ms=round(stats.verify_ms, 1),
+            queue_ms=round(stats.queue_ms, 1),
+            prefill_ms=round(stats.prefill_ms, 1),
+            decode_ms=round(stats.decode_ms, 1),
+            preemptions=stats.preemptions,
+        )
+
+    def _judge_drafter(self, first_tokens: Sequence[Record]) -> None:
+        """Counts since the start: a drafter that does not match its target never will."""
+        its_own = [record for record in first_tokens if "drafter" in record.key.source.split("+")]
+        # Equal guesses merge, so a hit by another source alone is a miss, unless the chain was drawn from one source.
+        was_beaten = any(record.accepted and record.key.acceptance != "ratio" for record in first_tokens)
+        self._num_tried += bool(its_own or was_beaten)
+        self._num_hits += any(record.accepted for record in its_own)
+        if self._num_tried >= LEAST_CYCLES and self._num_hits < _LEAST_SHARE * self._num_tried:
+            self._has_warned = True
+            log.warning(
+                "the drafter's tokens are almost never accepted",
+                drafter=self._drafter_name,
+                cycles=self._num_tried,
+                cycles_with_a_hit=self._num_hits,
+                remedy="check that it was trained for this model; try --quantize-drafter off, or --drafter none",
+            )

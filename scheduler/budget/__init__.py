@@ -1,0 +1,1 @@
+"""What rows cost and earn on this machine, and how many to verify."""

@@ -1,0 +1,1 @@
+"""Who holds device memory, and what is kept of earlier conversations."""

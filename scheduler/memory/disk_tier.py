@@ -1,0 +1,102 @@
+"""Moves parked conversations between the pool and the disk, beside the cycle loop. Any failure is only a miss."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import structlog
+from anyio import to_thread
+
+from kapitsad.kernels.plan import Export, Free, Import, Plan
+from kapitsad.scheduler.device import Device
+from kapitsad.scheduler.memory.disk_store import DiskStore, remove
+from kapitsad.scheduler.memory.pool import Pool
+from kapitsad.scheduler.memory.prefix import Prefix
+from kapitsad.scheduler.seq import Seq
+
+MIN_DISK_TOKENS = 256
+"""Rereading less than this is quicker than it is worth to store."""
+_log = structlog.get_logger()
+
+
+class DiskTier:
+    def __init__(self, store: DiskStore, pool: Pool, device: Device, wake: Callable[[], None]) -> None:
+        self._store, self._pool, self._device, self._wake = store, pool, device, wake
+        self._files: dict[Path, Prefix] = {}
+        self._loads: dict[Path, asyncio.Task[None]] = {}
+        self.size_bytes = 0
+        pool.await_disk = self._should_wait
+
+    async def open(self) -> None:
+        self._files = await to_thread.run_sync(self._store.scan)
+        await self._trim()
+
+    async def save(self, idle_s: float) -> None:
+        """Write what has rested this long, the most valuable first."""
+        now_s = time.monotonic()
+        for seq_id, prefix in sorted(self._pool.parked.items(), key=lambda item: -item[1].worth(now_s)):
+            is_due = not prefix.is_saved and len(prefix.tokens) >= MIN_DISK_TOKENS
+            if is_due and now_s - prefix.used_at_s >= idle_s and self._pool.is_at_rest(seq_id, prefix):
+                prefix.is_saved = True  # also if it fails: a full disk is not retried every second
+                self._pool.in_transit[seq_id] = self._pool.bytes_of(prefix)
+                try:
+                    await self._write(seq_id, prefix)
+                except Exception as error:
+                    _log.warning("conversation not saved to the disk cache", reason=repr(error))
+                finally:
+                    del self._pool.in_transit[seq_id]
+                    self._wake()
+
+    async def _write(self, seq_id: int, prefix: Prefix) -> None:
+        arrays = (await self._device.verify(Plan([Export(seq_id)]))).exports[seq_id]
+        if path := await to_thread.run_sync(self._store.write, prefix, arrays, abandon_on_cancel=True):
+            for older_path, older in list(self._files.items()):
+                if older_path != path and older.is_replaced_by(prefix.tokens, prefix.turn):
+                    await to_thread.run_sync(remove, older_path)
+            self._files[path] = prefix
+            await self._trim()
+
+    async def _trim(self) -> None:
+        sizes = await to_thread.run_sync(self._store.trim)
+        self._files = {path: prefix for path, prefix in self._files.items() if path in sizes}
+        self.size_bytes = sum(sizes.values())
+
+    def _should_wait(self, seq: Seq, reusable_tokens: int) -> bool:
+        if seq.disk_load is None:
+            worthwhile = []
+            for path, prefix in self._files.items():
+                saved_tokens = prefix.reusable_tokens(seq.tokens) - reusable_tokens
+                # A file is read whole and may evict others, so a shared system prompt alone seldom repays it.
+                if saved_tokens >= max(MIN_DISK_TOKENS // 2, len(prefix.tokens) // 8):
+                    worthwhile.append((-saved_tokens, len(prefix.tokens), path))
+            if worthwhile:
+                *_, path = min(worthwhile)
+                seq.disk_load = self._loads.get(path) or self._start_load(path)
+        return seq.is_loading
+
+    def _start_load(self, path: Path) -> asyncio.Task[None] | None:
+        prefix, seq_id = self._files[path], next(self._device.seq_ids)
+        held_bytes = self._pool.bytes_of(prefix)
+        if not self._pool.make_room(held_bytes):
+            return None
+        self._pool.in_transit[seq_id] = held_bytes
+        task = self._loads[path] = asyncio.create_task(self._load(path, seq_id, prefix))
+        return task
+
+    async def _load(self, path: Path, seq_id: int, prefix: Prefix) -> None:
+        try:
+            arrays = await to_thread.run_sync(self._store.read, path, abandon_on_cancel=True)
+            if arrays is None:
+                self._files.pop(path, None)
+                return
+            await self._device.verify(Plan([Import(seq_id, prefix.tokens.tolist(), arrays)]))
+            self._pool.parked[seq_id] = replace(prefix, used_at_s=time.monotonic())
+        except Exception as error:
+            _log.warning("disk cache entry not loaded", path=str(path), reason=repr(error))
+            self._files.pop(path, None)
+            self._pool.queue(Free(seq_id))
+        finally:
+            del self._pool.in_transit[seq_id], self._loads[path]
+            self._wake()

@@ -1,0 +1,113 @@
+import json
+
+import pytest
+
+from kapitsad import cli
+from kapitsad.api.model import load_served_model
+from kapitsad.bench import cycle_measure
+from kapitsad.bench import random_drafter as random_drafters
+from kapitsad.bench.cycle_stream import Streams
+from kapitsad.bench.cycle_table import ROWS, Figures, render
+from kapitsad.bench.shapes import SHAPES
+from kapitsad.kernels.runner import Runner
+from kapitsad.kernels.targets.load import TargetOptions, build_target, load_target
+from tests.checkpoints import save_tiny
+
+
+@pytest.fixture(autouse=True)
+def brief(monkeypatch, tmp_path):
+    monkeypatch.setenv("KAPITSAD_HOME", str(tmp_path / "home"))
+    counts = {"NUM_WARM_UPS": 0, "NUM_ROUNDS": 1, "MIN_RUN": 2, "MAX_RUN": 2, "NUM_COMPARED_PICKS": 9}
+    for name, value in (counts | {"SHORT_TOKENS": 80, "_COPIED_BYTES": 1 << 20}).items():
+        monkeypatch.setattr(cycle_measure, name, value)
+
+
+@pytest.fixture
+def tiny_4b(monkeypatch, tmp_path):
+    config = json.loads(
+        (save_tiny(tmp_path / "tiny", "qwen3_5", bits=4, num_hidden_layers=2) / "config.json").read_text()
+    )
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 320, "mask_token_id": 5}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "selector_rank": 64, "target_layer_ids": [0, 1]}
+    monkeypatch.setitem(SHAPES, "4b", config)
+    monkeypatch.setitem(random_drafters.SHAPES, "4b", random_drafters.SHAPES["35b"] | sizes)
+
+
+def bench(*arguments):
+    return cli.main(["bench", "cycle", *map(str, arguments)])
+
+
+def test_one_command_measures_every_line_of_the_table_for_a_shape(tiny_4b, tmp_path, capsys):
+    assert bench("--shape", "4b", "--context", 100, "--json", tmp_path / "out.json") == 0
+    lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
+    assert len(lines) == (2 + 17) + (2 + len(ROWS) + 1)
+    [figures] = json.loads((tmp_path / "out.json").read_text())["models"]
+    assert figures["peer"].keys() == {"step", "long_step", "prefill", "prefill_swapped", "peak_gb"}
+    assert min([*figures["peer"].values(), *figures["pass_ms"].values()]) > 0
+
+
+def test_the_tree_cycle_branches_and_the_chain_cycle_does_not(tiny_4b, monkeypatch):
+    target = build_target(*cycle_measure.random_subject("4b").load(), TargetOptions())
+    runner, shapes = Runner(target, random_drafters.random_drafter("4b", target)), []
+    streams, verify = Streams(runner, range(40)), runner.verify
+    monkeypatch.setattr(runner, "verify", lambda plan: shapes.append(list(plan.segments[0].parents)) or verify(plan))
+    streams.cycle(8, branching=False)
+    streams.cycle(8, branching=True)
+    assert shapes[0] == list(range(-1, 7))
+    assert len(shapes[1]) == 8
+    assert sum(row not in shapes[1] for row in range(8)) == 3
+
+
+def test_a_stored_model_is_measured_without_the_lines_that_need_a_drafter(tmp_path, capsys):
+    assert bench("--model", save_tiny(tmp_path / "llama", "llama"), "--context", 0) == 0
+    output = capsys.readouterr().out
+    assert "4 trees of 8" in output
+    assert "drafter" not in output
+    assert "of 9 greedy picks, 0 flipped at 8 rows, 0 flipped at 32 rows, 0 flipped at 128 rows, 0 in trees" in output
+
+
+def test_a_small_model_as_the_drafter_gets_no_cycle_lines(tmp_path, capsys):
+    folder = save_tiny(tmp_path / "llama", "llama", tokenizer=True)
+    assert bench("--model", folder, "--drafter", folder, "--context", 0) == 0
+    assert "cycle" not in capsys.readouterr().out
+
+
+def test_a_pass_is_padded_to_the_cheaper_width_and_a_missed_aim_is_marked():
+    flips = {"compared": 1, "flips_8": 0, "flips_32": 0, "flips_128": 0, "flip_lead": 0}
+    costs = dict.fromkeys(ROWS, 20.0) | {8: 30.0, 12: 10.5}
+    figures = Figures("x", False, 512, 0, 512, {"step": 10.0}, {"step": 9.5, **flips}, costs)
+    table = render([figures])
+    assert "1.05 (10.5 / 10.0) " in table
+    assert "0.95 (9.50 / 10.00) missed" in table
+    assert table.count("missed") == 2  # and 32 rows
+
+
+def test_a_saved_shape_loads_with_its_tokenizer(tiny_4b, tmp_path):
+    assert bench("--shape", "4b", "--save", tmp_path / "saved") == 0
+    assert load_target(tmp_path / "saved").is_quantized
+    assert load_served_model(tmp_path / "saved", "saved", {}).name == "saved"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--shape", "4b", "--model", "."], "not both"),
+        (["--context", "-1"], "negative"),
+        (["--json", "/no/such/folder/x.json"], "no folder"),
+        (["--save", "anywhere"], "exactly one --shape"),
+        (["--shape", "4b", "--save", "."], "not an empty folder"),
+    ],
+)
+def test_bad_arguments_are_refused_with_the_cause(arguments, cause, capsys):
+    assert bench(*arguments) == 1
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("shape", "published"), [("4b", "Qwen3.5-4B"), ("27b", "Qwen3.8-27B-MLX-4bit"), ("35b", "Qwen3.5-35B-A3B")]
+)
+def test_shapes_have_the_published_dimensions(shared_models, shape, published):
+    config = json.loads((shared_models / published / "config.json").read_text())
+    ours, theirs = SHAPES[shape]["text_config"], config | config["text_config"]
+    assert ours["rope_parameters"].items() <= theirs["rope_parameters"].items()
+    assert {**ours, "rope_parameters": theirs["rope_parameters"]}.items() <= theirs.items()

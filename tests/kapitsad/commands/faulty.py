@@ -1,0 +1,41 @@
+"""`kapitsad`, with a fault in its device: `python faulty.py FAULT serve ...`."""
+
+import ctypes
+import sys
+import time
+
+from kapitsad.cli import main
+from kapitsad.kernels.backend import prepare
+
+
+def lose_the_device():
+    raise RuntimeError("the device was lost")
+
+
+FAULTS = {
+    "slow": lambda: time.sleep(0.02),
+    "dead": lose_the_device,
+    "hung": lambda: time.sleep(120),
+    "hung-with-the-lock": lambda: ctypes.PyDLL(None).sleep(120),
+}
+
+if __name__ == "__main__":
+    prepare()
+    from kapitsad.kernels.runner import Runner
+    from kapitsad.models import loading
+
+    fault, real_verify, real_load = sys.argv[1], Runner.verify, loading.load
+
+    def verify(runner, plan):
+        FAULTS[fault]()
+        return real_verify(runner, plan)
+
+    def load(*arguments):
+        if fault == "never-loads":
+            time.sleep(120)
+        loaded = real_load(*arguments)
+        Runner.verify = verify
+        return loaded
+
+    loading.load = load
+    sys.exit(main(sys.argv[2:]))

@@ -1,0 +1,151 @@
+"""The real process: how it starts, stops and fails."""
+
+import asyncio
+import contextlib
+import json
+import signal
+import socket
+import stat
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import pytest
+
+from kapitsad.commands.serve import listen
+from kapitsad.errors import Refused
+from kapitsad.scheduler.budget import budget_file
+from tests.serving import KAPITSAD, clean_environment, serving, wait_until
+
+EOS = 258
+PROMPT = "a private prompt, " * 30
+
+
+def faulty(fault):
+    return sys.executable, str(Path(__file__).with_name("faulty.py")), fault
+
+
+def completion(max_tokens, **more):
+    return {"model": "any", "prompt": PROMPT, "max_tokens": max_tokens, "logit_bias": {EOS: -100}, **more}
+
+
+@contextlib.contextmanager
+def streaming(daemon, max_tokens):
+    """The chunks of a reply that has begun."""
+    body = completion(max_tokens, stream=True)
+    with httpx.stream("POST", f"{daemon.url}/v1/completions", json=body, timeout=60) as response:
+        chunks = (json.loads(line[5:]) for line in response.iter_lines() if line.startswith("data: {"))
+        next(chunks)
+        yield chunks
+
+
+def health(daemon):
+    response = httpx.get(f"{daemon.url}/health")
+    return response.status_code, response.json()["status"]
+
+
+def refusal(home, *flags):
+    result = subprocess.run(
+        [*KAPITSAD, "serve", *map(str, flags)], env=clean_environment(home), capture_output=True, text=True, timeout=60
+    )
+    assert result.returncode == 1
+    assert "Traceback" not in result.stderr
+    return result.stderr
+
+
+def test_sigterm_lets_a_reply_end_saves_privately_and_frees_the_port(tiny, tmp_path):
+    with serving(tiny, home=tmp_path / "home", command=faulty("slow")) as daemon:
+        with streaming(daemon, 60) as chunks:
+            daemon.process.terminate()
+            daemon.wait_for("draining")
+            assert health(daemon) == (503, "draining")
+            assert httpx.post(f"{daemon.url}/v1/completions", json=completion(1)).status_code == 503
+            assert [chunk["choices"][0]["finish_reason"] for chunk in chunks][-1] == "length"
+        assert daemon.process.wait(30) == 0
+        listen("127.0.0.1", httpx.URL(daemon.url).port).close()
+
+        [line] = daemon.events("request")
+        assert (line["completion_tokens"], line["emitted_tokens"]) == (60, 59)
+        assert sum(line["cycles_by_rows"].values()) == line["cycles"]
+        assert "private" not in daemon.output
+    [budget] = daemon.home.glob("budgets/tiny-*.json")
+    assert budget_file.read(budget).costs[1].measured_ms()
+    assert list(daemon.home.glob("cache/tiny-*/*"))
+    assert not any(stat.S_IMODE(path.stat().st_mode) & 0o077 for path in [daemon.home, *daemon.home.rglob("*")])
+
+
+def test_a_reply_that_outlasts_the_drain_is_ended_with_an_error(tiny):
+    with serving(tiny, "--drain-timeout", 0.2, command=faulty("slow")) as daemon:
+        with streaming(daemon, 5000) as chunks:
+            daemon.process.terminate()
+            assert "shutting down" in list(chunks)[-1]["error"]["message"]
+        assert daemon.process.wait(30) == 0
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_daemon_that_is_loading_says_so_and_exits_at_a_signal(tiny, number):
+    with serving(tiny, command=faulty("never-loads"), until="listening") as daemon:
+        assert health(daemon) == (503, "starting")
+        daemon.process.send_signal(number)
+        assert daemon.process.wait(30) == 0
+
+
+@pytest.mark.parametrize(("fault", "reason"), [("dead", "the device was lost"), ("hung", "did not answer")])
+def test_a_failed_engine_fails_its_request_and_its_health_then_the_process(tiny, fault, reason):
+    with serving(tiny, "--hang-timeout", 0.5, command=faulty(fault)) as daemon:
+        assert httpx.post(f"{daemon.url}/v1/completions", json=completion(5)).status_code in (500, 503)
+        wait_until(lambda: health(daemon) == (503, "failed"))
+        assert daemon.process.wait(30) == 1
+        assert reason in daemon.wait_for("the engine failed")["reason"]
+
+
+def test_a_hang_that_freezes_the_event_loop_still_ends_the_process(tiny):
+    with serving(tiny, "--hang-timeout", 0.5, command=faulty("hung-with-the-lock")) as daemon:
+        with pytest.raises(httpx.TransportError):
+            httpx.post(f"{daemon.url}/v1/completions", json=completion(5), timeout=60)
+        assert daemon.process.wait(30) == -signal.SIGALRM
+        assert "in verify" in daemon.output
+
+
+def test_more_clients_can_connect_than_launchds_default_limit_allows(tiny):
+    limited = "/bin/sh", "-c", 'ulimit -S -n 64; exec "$@"', "sh", *faulty("never-loads")
+    with serving(tiny, command=limited, until="listening") as daemon, contextlib.ExitStack() as idle_clients:
+        for _ in range(100):
+            idle_clients.enter_context(socket.create_connection(("127.0.0.1", httpx.URL(daemon.url).port)))
+        assert health(daemon) == (503, "starting")
+
+
+def test_a_taken_port_is_reported_before_the_model_is_looked_for(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        port = holder.getsockname()[1]
+        assert f"port {port} is taken" in refusal(tmp_path, "--port", port, "--model", tmp_path / "absent")
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "0.0.0.0"])
+def test_a_port_that_answers_is_taken_even_where_binding_would_succeed(monkeypatch, host):
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        monkeypatch.setattr(socket, "create_server", lambda *args, **options: socket.socket())  # as on macOS
+        with pytest.raises(Refused, match="is taken"):
+            listen(host, holder.getsockname()[1])
+
+
+def test_a_missing_model_is_named(tmp_path):
+    assert f"no folder {tmp_path}/absent" in refusal(tmp_path, "--port", 0, "--model", tmp_path / "absent")
+
+
+def test_an_open_address_without_a_key_is_refused_before_it_is_bound(tmp_path):
+    output = refusal(tmp_path, "--host", "0.0.0.0", "--port", 0, "--model", tmp_path / "absent")
+    assert "needs a key" in output
+    assert "listening" not in output
+
+
+async def test_connections_send_each_token_at_once():
+    accepted = asyncio.get_running_loop().create_future()
+    async with await asyncio.start_server(
+        lambda _, writer: accepted.set_result(writer), sock=listen("127.0.0.1", 0)
+    ) as server:
+        with socket.create_connection(server.sockets[0].getsockname()):
+            writer = await accepted
+            assert writer.get_extra_info("socket").getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+            writer.close()

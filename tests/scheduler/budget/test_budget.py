@@ -1,0 +1,202 @@
+import json
+import math
+import random
+
+import pytest
+
+from kapitsad.scheduler.budget import budget_file
+from kapitsad.scheduler.budget.budget import KfBudget, choose_rows
+from kapitsad.scheduler.budget.calibration import MAX_RECORDS, Calibration
+from kapitsad.scheduler.budget.costs import CostTable
+from kapitsad.scheduler.config import DEFAULT_ROWS
+from kapitsad.scheduler.report import CurveKey, Record
+
+
+def stepped(points):
+    """A count costs what the next listed one does."""
+    return lambda rows: points[min(known for known in points if known >= rows)]
+
+
+CURVES = {
+    "m3 max": stepped({1: 10, 2: 11, 4: 13, 8: 25, 32: 39, 999: 78}),
+    "m5 ultra": stepped({1: 14, 2: 18, 3: 26, 4: 16, 8: 19, 16: 24, 999: 40}),
+    "h100": stepped({1: 6.9, 7: 21.9, 8: 5.6, 16: 5.5, 999: 7}),
+    "tiles": stepped({8: 10, 16: 12, 32: 16, 999: 30}),
+    "cpu": stepped({1: 72, 2: 85, 4: 116, 8: 122, 16: 124, 32: 178, 999: 400}),
+}
+DRAFTS = {
+    "copy": [0.97**depth for depth in range(1, 32)],
+    "block": [0.8, 0.6, 0.45, 0.3, 0.2, 0.15, 0.1, *(0.08 * 0.85**n for n in range(24))],
+    "prose": [0.05 * 0.5**n for n in range(31)],
+}
+
+
+def simulate(budget, cost_ms, probs, cycles, members=1, seed=0):
+    """Tokens per millisecond, and the widths taken. Times have 3% noise, and one in fifty is five times too long."""
+    rng, tokens, elapsed_ms, widths = random.Random(seed), 0.0, 0.0, []
+    for _ in range(cycles):
+        allocation = budget.allocate([probs] * members, 500, 128)
+        gained = sum(1 + sum(probs[: rows - 1]) for rows in allocation.member_rows)
+        seen_ms = cost_ms(allocation.width) * rng.gauss(1, 0.03) * (5 if rng.random() < 0.02 else 1)
+        budget.observe_cycle(allocation, seen_ms, 0, gained)
+        tokens, elapsed_ms = tokens + gained, elapsed_ms + cost_ms(allocation.width)
+        widths.append(allocation.width)
+    return tokens / elapsed_ms, widths
+
+
+def test_the_worked_example_gives_four_rows_by_both_rules():
+    expected, cost_ms = {2: 1.5, 4: 2.5, 8: 2.8}, {2: 4, 4: 6, 8: 10}
+    assert choose_rows(expected, cost_ms, None) == 4
+    assert choose_rows(expected, cost_ms, 0.3) == 4
+    assert choose_rows(expected, {8: 10}, 0.3) == 8
+
+
+def test_the_rate_takes_over_from_the_ratio_after_sixteen_cycles():
+    budget = KfBudget([2, 4, 8], costs={1: CostTable({0: 0.0}, {2: [4.0] * 7, 4: [6.0] * 7, 8: [10.0] * 7})})
+    widths = []
+    for _ in range(17):
+        allocation = budget.allocate([[0.5, 0.5, 0.5, 0.075, 0.075, 0.075, 0.075]], 0, 32, may_probe=False)
+        budget.observe_cycle(allocation, 6.0, 0, tokens=0.3)  # so slow that time is worth little
+        widths.append(allocation.width)
+    assert widths == [4] * 16 + [8]
+
+
+@pytest.mark.parametrize("drafts", DRAFTS)
+@pytest.mark.parametrize("curve", CURVES)
+def test_it_comes_within_four_percent_of_the_best_fixed_count(curve, drafts):
+    budget, cost_ms, probs = KfBudget(), CURVES[curve], DRAFTS[drafts]
+    simulate(budget, cost_ms, probs, 1500)
+    best = max((1 + sum(probs[: rows - 1])) / cost_ms(rows) for rows in DEFAULT_ROWS)
+    assert simulate(budget, cost_ms, probs, 500, seed=1)[0] > 0.96 * best
+
+
+def test_it_tells_a_copy_from_prose_cycle_by_cycle():
+    budget = KfBudget()
+    for _ in range(40):
+        simulate(budget, CURVES["m3 max"], DRAFTS["prose"], 30)
+        simulate(budget, CURVES["m3 max"], DRAFTS["copy"], 2)
+    assert budget.allocate([DRAFTS["copy"]], 500, 32, may_probe=False).width == 32
+    assert budget.allocate([DRAFTS["prose"]], 500, 32, may_probe=False).width == 1
+
+
+def test_a_count_that_has_become_cheap_is_found_again():
+    budget = KfBudget()
+    simulate(budget, lambda rows: 10 * rows, DRAFTS["block"], 300)
+    widths = simulate(budget, lambda rows: 10 if rows == 8 else 10 * rows, DRAFTS["block"], 20_000)[1]
+    assert widths[-100:].count(8) > 90
+
+
+def test_only_allowed_counts_are_taken():
+    assert set(simulate(KfBudget([8, 16]), CURVES["cpu"], DRAFTS["prose"], 300)[1]) <= {8, 16}
+
+
+def test_plain_steps_of_a_batch_are_padded_to_a_cheaper_width():
+    budget = KfBudget()
+    simulate(budget, CURVES["h100"], [], 200, members=4)
+    allocation = budget.allocate([[]] * 4, 500, 128, may_probe=False)
+    assert (allocation.member_rows, allocation.width) == ([1, 1, 1, 1], 8)
+
+
+def test_a_batchs_rows_go_to_the_likeliest_nodes_across_members():
+    allocation = KfBudget([7]).allocate([[0.9, 0.8, 0.1], [], [0.85, 0.3, 0.2]], 500, 7)
+    assert allocation.member_rows == [3, 1, 3]
+
+
+def test_a_drafter_that_does_not_pay_rests_and_comes_back_when_it_does():
+    budget, ran = KfBudget(), []
+    for cycle in range(3000):
+        drafts = budget.should_draft(1)
+        accepted = 3 if drafts and cycle >= 2000 else 0
+        allocation = budget.allocate([[0.9] * accepted], 500, 32)
+        budget.observe_cycle(allocation, 10.0, 4.0 * drafts, 1 + accepted)
+        if drafts:
+            budget.observe_drafter(allocation, 4.0, accepted, accepted)
+        ran.append(drafts)
+    assert 0 < sum(ran[1000:2000]) * 4.0 < 0.03 * 1000 * 10.0
+    assert all(ran[2200:])
+
+
+def test_costs_leave_out_compilation_and_outliers_and_follow_the_context():
+    table = CostTable()
+    for rows in (1, 8):
+        table.observe(rows, 240_000)
+    for cycle in range(40):
+        table.observe(1, 10)
+        table.observe(8, 900 if cycle % 10 == 3 else 14)
+    assert table.measured_ms() == pytest.approx({1: 10, 8: 14}, rel=0.05)
+    table.set_context(20_000)
+    for _ in range(10):
+        table.observe(1, 25)
+    assert table.measured_ms() == pytest.approx({1: 25, 8: 29}, rel=0.05)
+    table.set_context(100)
+    assert table.measured_ms() == pytest.approx({1: 10, 8: 14}, rel=0.05)
+
+
+def synthetic_records(curves, count, rng):
+    for _ in range(count):
+        key, logit = rng.choice(list(curves)), rng.uniform(-4, 4)
+        p = 1 / (1 + math.exp(-curves[key][0] - curves[key][1] * logit))
+        yield Record(key, 1 / (1 + math.exp(-logit)), rng.random() < p)
+
+
+def test_calibration_recovers_each_known_curve():
+    curves = {CurveKey("drafter", "greedy", 1): (0.8, 1.4), CurveKey("drafter", "greedy", 3): (-0.6, 0.7)}
+    curves[CurveKey("lookup", "ratio", 1)] = (-1.5, 0.4)
+    calibration = Calibration(synthetic_records(curves, MAX_RECORDS, random.Random(0)))
+    for key, curve in curves.items():
+        assert calibration.curves[key] == pytest.approx(curve, abs=0.2)
+
+
+def test_calibration_starts_at_q_refits_every_sixteen_cycles_and_forgets():
+    calibration, key = Calibration(), CurveKey("lookup", "greedy", 1)
+    for _ in range(16):
+        assert calibration.probability(key, 0.99) == pytest.approx(0.99)
+        calibration.observe([Record(key, 0.99, False)] * 128)
+    assert calibration.probability(key, 0.99) < 0.01
+    for _ in range(16):
+        calibration.observe([Record(key, 0.01, True)] * 128)
+    assert calibration.probability(key, 0.01) > 0.99
+
+
+def test_a_stored_budget_comes_back_whole(tmp_path):
+    key = CurveKey("lookup", "matched", 2)
+    budget = KfBudget(calibration=Calibration(synthetic_records({key: (1, 0.5)}, 300, random.Random(0))))
+    simulate(budget, CURVES["cpu"], DRAFTS["block"], 200)
+    budget_file.write(tmp_path / "b.json", budget_file.encode(budget))
+    stored = budget_file.read(tmp_path / "b.json")
+    assert stored.costs[1].measured_ms() == budget.costs[1].measured_ms()
+    assert stored.calibration.curves[key] == pytest.approx(budget.calibration.curves[key], abs=1e-3)
+    assert [path.name for path in tmp_path.iterdir()] == ["b.json"]
+
+
+VERSION_1 = {
+    "version": 1,
+    "costs": {"1": {"base_ms": {"0": 10.0}, "offsets_ms": {"1": [0.0], "8": [3.0, 4.0, 9.0]}}},
+    "records": [["lookup", "greedy", 1, 0.5, True]],
+}
+
+
+def test_format_version_1_opens(tmp_path):
+    (tmp_path / "b.json").write_text(json.dumps(VERSION_1))
+    stored = budget_file.read(tmp_path / "b.json")
+    assert stored.costs[1].measured_ms() == {1: 10, 8: 14}
+    assert list(stored.calibration.records) == [Record(CurveKey("lookup", "greedy", 1), 0.5, True)]
+
+
+@pytest.mark.parametrize(
+    ("good", "bad"),
+    [
+        ("}}}", ""),
+        ("10.0", "NaN"),
+        ("[0.0]", "[]"),
+        ('"8"', '"0"'),
+        ("0.5", '"x"'),
+        ('y", 1', 'y", 99'),
+        (": 1,", ": 2,"),
+    ],
+)
+def test_a_damaged_file_means_measuring_again(tmp_path, good, bad):
+    (tmp_path / "b.json").write_text(json.dumps(VERSION_1).replace(good, bad))
+    with pytest.raises(budget_file.BudgetFileError, match=r"b\.json"):
+        budget_file.read(tmp_path / "b.json")
+    assert not budget_file.read_or_start(tmp_path / "b.json", DEFAULT_ROWS).costs
