@@ -6,31 +6,22 @@ import io
 import os
 import sys
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from kapitsad import __version__
 from kapitsad.errors import Refused
 
-
-class _Command(NamedTuple):
-    module: str
-    about: str
-    add_arguments: str | None = "add_arguments"
-    run: str = "run"
-    """The names of the module's functions, which take the subcommand's parser and its parsed arguments."""
-
-
 _COMMANDS = {
-    "serve": _Command("commands.serve", "serve a model over the OpenAI and Anthropic APIs"),
-    "service": _Command("commands.service", "run the daemon in the background, under launchd"),
-    "connect": _Command("commands.connect", "print an editor's or agent's settings for the running daemon"),
-    "models": _Command("models.catalogue", "list the models known by name", None, "run_models"),
-    "pull": _Command("models.catalogue", "download a model and its drafter", "add_pull_arguments", "run_pull"),
-    "doctor": _Command("commands.doctor", "check this machine, the settings and the service", None),
-    "budget": _Command("commands.budget", "show or reset the measured costs and calibration"),
-    "cache": _Command("commands.cache", "show or clear the prefixes kept on disk"),
-    "bench": _Command("bench", "measure speed on this machine"),
+    "serve": "serve a model over the OpenAI and Anthropic APIs",
+    "service": "run the daemon in the background, under launchd",
+    "connect": "print an editor's or agent's settings for the running daemon",
+    "models": "list the models known by name",
+    "pull": "download a model and its drafter",
+    "doctor": "check this machine, the settings and the service",
+    "budget": "show or reset the measured costs and calibration",
+    "cache": "show or clear the prefixes kept on disk",
+    "bench": "measure speed on this machine",
 }
+"""Each is a module of `commands`, with `run` and, if it takes any arguments, `add_arguments`."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -40,16 +31,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="kapitsad", description="A local inference server for the Mac.")
     parser.add_argument("--version", action="version", version=f"kapitsad {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, command in _COMMANDS.items():
+    for name, about in _COMMANDS.items():
         # An abbreviation that works today would break when a flag is added.
-        subparser = subparsers.add_parser(name, help=command.about, description=command.about, allow_abbrev=False)
+        subparser = subparsers.add_parser(name, help=about, description=about, allow_abbrev=False)
         if words[:1] == [name]:
-            module, run = importlib.import_module(f"kapitsad.{command.module}"), command.run
-            if command.add_arguments:
-                getattr(module, command.add_arguments)(subparser)
+            module = importlib.import_module(f"kapitsad.commands.{name}")
+            if hasattr(module, "add_arguments"):
+                module.add_arguments(subparser)
     args = parser.parse_args(words or ["--help"])
     try:
-        return int(getattr(module, run)(args))
+        return int(module.run(args))
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:

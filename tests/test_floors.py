@@ -51,4 +51,4 @@ def test_the_scheduler_never_imports_mlx():
 def test_no_command_imports_mlx_before_the_backend_is_prepared():
     files = [file for file in (ROOT / "kapitsad").rglob("[!_]*.py") if file.parent.name != "bench"]
     names = list(map(module_name, files))
-    assert "mlx" not in modules_after_importing([*names, "kapitsad.bench"])
+    assert "mlx" not in modules_after_importing(names)

@@ -11,7 +11,6 @@ from typing import Literal, NamedTuple
 
 from kapitsad import __version__
 from kapitsad.commands import budget, cache, service
-from kapitsad.commands.serve import listen
 from kapitsad.config import home
 from kapitsad.config.settings import Settings, stray_variables
 from kapitsad.config.values import describe_size
@@ -21,6 +20,7 @@ from kapitsad.kernels.fused.checks import read_checks
 from kapitsad.models import catalogue, hub
 from kapitsad.models.machine import backend_warnings, default_memory_limit, start_mlx
 from kapitsad.process import launchd
+from kapitsad.process.port import listen
 from kapitsad.process.probe import read_health
 from kapitsad.scheduler.budget import budget_file
 

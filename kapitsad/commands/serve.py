@@ -4,12 +4,10 @@ import argparse
 import asyncio
 import contextlib
 import dataclasses
-import errno
 import logging
 import os
 import resource
 import signal
-import socket
 import sys
 from typing import NoReturn
 
@@ -18,6 +16,7 @@ import structlog
 from kapitsad import __version__
 from kapitsad.config.settings import Settings, add_flags, load_settings, stray_variables
 from kapitsad.errors import Refused
+from kapitsad.process.port import listen
 from kapitsad.telemetry import logs
 
 _OPEN_FILES = 10240  # the most that every macOS grants
@@ -49,32 +48,6 @@ def run(args: argparse.Namespace) -> NoReturn:
     # An ordinary exit would wait for download threads, and run MLX's destructors under a thread that may be inside it.
     logging.shutdown()
     os._exit(status)
-
-
-def listen(host: str, port: int) -> socket.socket:
-    try:
-        addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        family, *_, address = min(addresses, key=lambda found: found[0] != socket.AF_INET)
-        # macOS lets one address and the wildcard be bound to the same port, so binding alone would not tell.
-        families = {family, socket.AF_INET} if host == "::" else {family}
-        if port and any(_answers_on_loopback(kind, port) for kind in families):
-            raise OSError(errno.EADDRINUSE, os.strerror(errno.EADDRINUSE))
-        listener = socket.create_server(address[:2], family=family, backlog=2048, dualstack_ipv6=host == "::")
-    except (OSError, ValueError) as error:
-        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
-            raise Refused(
-                f"port {port} is taken on {host}: stop what holds it (`lsof -i :{port}`, `kapitsad service status`) "
-                "or choose another with --port"
-            ) from None
-        raise Refused(f"cannot listen on {host} port {port}: {error}") from None
-    # asyncio turns Nagle's algorithm off only where the protocol is named, and each token would wait on the last's ACK.
-    return socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP, listener.detach())
-
-
-def _answers_on_loopback(family: socket.AddressFamily, port: int) -> bool:
-    with socket.socket(family) as client:
-        client.settimeout(1)
-        return client.connect_ex(("127.0.0.1" if family == socket.AF_INET else "::1", port)) == 0
 
 
 def _allow_more_connections() -> None:

@@ -7,13 +7,13 @@ import sys
 import time
 from pathlib import Path
 
-from kapitsad.commands.serve import listen
 from kapitsad.config import home
 from kapitsad.config.settings import Settings, add_flags, load_settings, overrides
 from kapitsad.errors import Refused
 from kapitsad.models import catalogue
 from kapitsad.process import launchd
 from kapitsad.process.launchd import Plist
+from kapitsad.process.port import listen
 from kapitsad.process.probe import read_health
 from kapitsad.scheduler.files import replacing
 from kapitsad.telemetry import logs

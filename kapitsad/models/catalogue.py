@@ -1,14 +1,11 @@
 """The models known by name, and what `--model` and `--drafter` mean. Nothing here imports MLX."""
 
-import argparse
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kapitsad.config.values import describe_size
-from kapitsad.models.hub import HubError, Repo, fetch, find_cached, parse_source, weights_bytes
-from kapitsad.telemetry.table import print_table
+from kapitsad.models.hub import HubError, Repo, fetch, parse_source
 
 CPU_DEFAULT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPU_DEFAULT = "4b"
@@ -102,7 +99,7 @@ class Choice:
     @property
     def name(self) -> str:
         """For `/v1/models` and the log."""
-        return _name(self.target)
+        return source_name(self.target)
 
 
 @dataclass(frozen=True)
@@ -145,31 +142,7 @@ def resolve(model: str | None, drafter: str | None, *, on_gpu: bool) -> Resolved
             raise
         warnings, why = (f"drafting by lookup only: {error}",), "the catalogue's could not be fetched"
         return Resolved(choice.name, target_folder, sampling=sampling, warnings=warnings, why_no_drafter=why)
-    return Resolved(choice.name, target_folder, _name(choice.drafter), drafter_folder, sampling)
-
-
-def add_pull_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a name from `kapitsad models`, or a repository id with an optional @revision")
-    parser.add_argument("--drafter", help=f"a repository id, or {NO_DRAFTER} (default: the catalogue's)")
-
-
-def run_pull(args: argparse.Namespace) -> int:
-    choice = choose(args.model, args.drafter, on_gpu=False)
-    for source in filter(None, (choice.target, choice.drafter)):
-        folder = fetch(source, update=True)
-        print(f"{_name(source)}  {describe_size(weights_bytes(folder))}  {folder}")
-    return 0
-
-
-def run_models(args: argparse.Namespace) -> int:
-    lines = [("NAME", "WEIGHTS", "PULLED", "TARGET", "DRAFTER")]
-    for entry in CATALOGUE:
-        pulled = "no" if not find_cached(entry.target) else "yes" if find_cached(entry.drafter) else "target only"
-        lines.append(
-            (entry.name, f"~{describe_size(entry.approximate_bytes)}", pulled, entry.target.id, entry.drafter.id)
-        )
-    print_table(lines)
-    return 0
+    return Resolved(choice.name, target_folder, source_name(choice.drafter), drafter_folder, sampling)
 
 
 def _family_sampling(folder: Path) -> Mapping[str, float]:
@@ -181,7 +154,7 @@ def _family_sampling(folder: Path) -> Mapping[str, float]:
     return _QWEN_SAMPLING if str(model_type).startswith("qwen3_5") else {}
 
 
-def _name(source: Path | Repo) -> str:
+def source_name(source: Path | Repo) -> str:
     return source.name if isinstance(source, Path) else source.id
 
 

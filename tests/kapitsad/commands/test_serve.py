@@ -13,8 +13,8 @@ from pathlib import Path
 import httpx
 import pytest
 
-from kapitsad.commands.serve import listen
 from kapitsad.errors import Refused
+from kapitsad.process.port import listen
 from kapitsad.scheduler.budget import budget_file
 from tests.serving import KAPITSAD, clean_environment, serving, wait_until
 

@@ -5,6 +5,8 @@ import socket
 import pytest
 from huggingface_hub import constants
 
+from kapitsad.commands import models
+from kapitsad.commands import pull as pull_command
 from kapitsad.models import catalogue, hub
 from kapitsad.models.hub import HubError, Repo
 
@@ -147,7 +149,7 @@ def test_the_fingerprint_follows_the_weights_and_the_config(tmp_path):
 
 def test_models_shows_what_is_pulled(pull, capsys):
     pull(FOUR_B.target), pull(FOUR_B.drafter), pull(catalogue.CATALOGUE[1].target)
-    assert catalogue.run_models(argparse.Namespace()) == 0
+    assert models.run(argparse.Namespace()) == 0
     lines = {line.split()[0]: line for line in capsys.readouterr().out.splitlines()}
     assert " yes " in lines["4b"]
     assert " target only " in lines["9b"]
@@ -157,5 +159,5 @@ def test_models_shows_what_is_pulled(pull, capsys):
 def test_pull_fails_if_the_drafter_is_still_missing(pull, capsys):
     folder = pull(FOUR_B.target)
     with pytest.raises(HubError, match=FOUR_B.drafter.id):
-        catalogue.run_pull(argparse.Namespace(model="4b", drafter=None))
+        pull_command.run(argparse.Namespace(model="4b", drafter=None))
     assert str(folder) in capsys.readouterr().out
