@@ -54,6 +54,8 @@ class Capabilities:
     """Can leave rows uncommitted. Without it, a segment is one row or a prefill chunk."""
     forks: bool = True
     """Its states give `history` and `checkpoint`. Without it, nothing is reused between requests."""
+    runs_ahead: bool = True
+    """Gains from a step that is launched before the last one's picks are known."""
     limits: tuple[str, ...] = ()
     """For the start-up log: what is off, and why."""
 
@@ -169,9 +171,14 @@ class Free:
 
 @dataclass(frozen=True)
 class Export:
-    """Put a flushed sequence's state and checkpoints in `Result.exports`."""
+    """Put a flushed sequence's state and checkpoints in `Result.exports`, or only some of them.
+
+    An array's name starts with its part: a checkpoint's length, or `history/`, whose axis 2 runs over the tokens.
+    """
 
     seq_id: int
+    tokens: range | None = None
+    checkpoints: Sequence[int] | None = None
 
 
 @dataclass(frozen=True)
@@ -200,6 +207,8 @@ class Picker:
     """How many of the likeliest tokens to report for each row."""
     masks: Ints | None = None
     """[picked rows, ceil(vocabulary / 32)]: bit t % 32 of word t // 32 allows token t."""
+    awaits_masks: bool = False
+    """The masks come with `collect`, so that they can be made while the pass runs."""
     draws: Sequence[Mapping[int, float]] = ()
     """For a chain under the ratio test: `draws[i]` is the distribution q that row i + 1 was drawn from."""
 
@@ -224,8 +233,6 @@ class Plan:
     segments: Sequence[Segment] = ()
     width: int = 0
     """Pad the pass to this many rows: a wider product is sometimes the cheaper one."""
-    run_ahead: bool = False
-    """Every segment is one row, and the next plan will probably be the same step again: start it now."""
     scratch_bytes: int | None = None
     """How much freed memory the device may keep for later passes."""
 
@@ -251,6 +258,7 @@ class Picks:
 class Result:
     picks: Sequence[Picks | None]
     elapsed_ms: float
+    """From the pass's launch, or the end of the pass that it followed, until its picks were read."""
     exports: Mapping[int, HostArrays] = field(default_factory=dict)
 
 
@@ -272,7 +280,21 @@ class PlanRunner(Protocol):
 
     def draft(self, plan: DraftPlan) -> DraftResult: ...
 
-    def verify(self, plan: Plan) -> Result: ...
+    def launch(self, plan: Plan, after: Any = None) -> Any:
+        """Run the commands and start the pass. Returns a flight, which the caller must give to `collect`.
+
+        Until then its sequences may be in no command, draft or other plan, except one launched `after` it. Both of
+        those have one row for each of the same sequences, in one order, and await no masks. The later one's tokens are
+        the earlier one's picks, whatever its segments say, and its `pend_path` is (0,).
+        """
+
+    def collect(self, flight: Any, masks: Mapping[int, Ints | None] | None = None) -> Result:
+        """Wait for a pass. `masks` is by sequence id, for the pickers that await them."""
+
+
+def verify(runner: PlanRunner, plan: Plan) -> Result:
+    """For a caller with nothing to do while the pass runs."""
+    return runner.collect(runner.launch(plan))
 
 
 def paths_of(parents: Sequence[int]) -> list[tuple[int, ...]]:

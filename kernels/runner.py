@@ -1,8 +1,8 @@
 """Executes the scheduler's plans on the thread that owns MLX. It decides nothing."""
 
 import time
-from collections.abc import Sequence
-from dataclasses import astuple
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass, field, replace
 
 import mlx.core as mx
 
@@ -13,12 +13,22 @@ from kapitsad.kernels.sequence import DeviceSequence
 from kapitsad.kernels.targets.base import Rows, Target
 
 
+@dataclass
+class Flight:
+    """A pass that the device has been given, and whose picks the host has not read."""
+
+    plan: p.Plan
+    exports: Mapping[int, p.HostArrays]
+    started_s: float
+    rows: list[PickedRows | None] = field(default_factory=list)
+    picks: list[PendingPicks | None] = field(default_factory=list)
+    successor: "Flight | None" = None
+
+
 class Runner:
     def __init__(self, target: Target, drafter: Drafter | None = None) -> None:
         self._target, self._drafter = target, drafter
         self._sequences: dict[int, DeviceSequence] = {}
-        # Steps started before they were planned: for each sequence, the token that it assumed, and its picks.
-        self._ahead: dict[int, tuple[int, PendingPicks]] = {}
         self._scratch_bytes: int | None = None
         footprints = [astuple(model.footprint) for model in (target, drafter) if model]
         self.info = p.RunnerInfo(
@@ -32,7 +42,6 @@ class Runner:
     def draft(self, plan: p.DraftPlan) -> p.DraftResult:
         self._run(plan.commands)
         started_s = time.perf_counter()
-        self._ahead = {}
         sequences = [self._sequences[request.seq_id] for request in plan.requests]
         for sequence, request in zip(sequences, plan.requests, strict=True):
             sequence.commit(request.pend_path)
@@ -41,49 +50,42 @@ class Runner:
         states = [sequence.drafter for sequence in sequences if sequence.drafter]
         return p.DraftResult(self._drafter.draft(states, plan.requests, plan.tokens_per_ms), _ms_since(started_s))
 
-    def verify(self, plan: p.Plan) -> p.Result:
+    def launch(self, plan: p.Plan, after: Flight | None = None) -> Flight:
         if plan.scratch_bytes not in (None, self._scratch_bytes):
             self._scratch_bytes = plan.scratch_bytes
             mx.set_cache_limit(plan.scratch_bytes or 0)
-        exports = self._run(plan.commands)
-        started_s = time.perf_counter()
-        picks = self._pass(plan) if plan.segments else []
-        return p.Result(picks, _ms_since(started_s), exports)
-
-    def _pass(self, plan: p.Plan) -> list[p.Picks | None]:
-        segments = plan.segments
-        sequences = [self._sequences[segment.seq_id] for segment in segments]
-        for sequence, segment in zip(sequences, segments, strict=True):
+        flight = Flight(plan, self._run(plan.commands), time.perf_counter())
+        if not plan.segments:
+            return flight
+        for segment in plan.segments:
+            sequence = self._sequences[segment.seq_id]
             sequence.commit(segment.pend_path)
             sequence.row_tokens = segment.tokens
-
-        ahead, self._ahead = self._ahead, {}
-        pending: Sequence[PendingPicks | None]
-        if all(s.seq_id in ahead and list(s.tokens) == [ahead[s.seq_id][0]] for s in segments):
-            pending = [ahead[segment.seq_id][1] for segment in segments]
+        if after:
+            after.successor = flight
+            self._start(mx.concatenate([picks.tokens for picks in after.picks if picks]), flight)
         else:
-            pending = self._launch(mx.array([token for s in segments for token in s.tokens], mx.uint32), plan)
-        if plan.run_ahead:
-            return self._run_ahead(plan, sequences, [picks for picks in pending if picks])
-        if any(segment.is_prefill for segment in segments):
-            mx.eval([sequence.arrays() for sequence in sequences])  # a chunk may have no picks to wait for
-        return [picks.read() if picks else None for picks in pending]
+            self._start(mx.array([token for s in plan.segments for token in s.tokens], mx.uint32), flight)
+        return flight
 
-    def _run_ahead(
-        self, plan: p.Plan, sequences: Sequence[DeviceSequence], pending: Sequence[PendingPicks]
-    ) -> list[p.Picks | None]:
-        """Queue the following step behind this one, so that the device works while the host does."""
-        for sequence in sequences:
-            sequence.commit((0,))
-            sequence.is_ahead = True
-        following = self._launch(mx.concatenate([picks.tokens for picks in pending]), plan)
-        for segment, now, then in zip(plan.segments, pending, following, strict=True):
-            assert then is not None
-            self._ahead[segment.seq_id] = int(now.tokens), then
-        return [picks.read() for picks in pending]
+    def collect(self, flight: Flight, masks: Mapping[int, p.Ints | None] | None = None) -> p.Result:
+        segments, all_picks = flight.plan.segments, []
+        if any(segment.is_prefill for segment in segments):  # a chunk may have no picks to wait for
+            mx.eval([self._sequences[segment.seq_id].arrays() for segment in segments])
+        for segment, rows, picks in zip(segments, flight.rows, flight.picks, strict=True):
+            if rows and not picks:
+                picks = PendingPicks(replace(rows, picker=replace(rows.picker, masks=(masks or {})[segment.seq_id])))
+            all_picks.append(picks.read() if picks else None)
+        if flight.successor:
+            flight.successor.started_s = time.perf_counter()
+            for segment, own in zip(segments, all_picks, strict=True):
+                assert own is not None
+                self._sequences[segment.seq_id].row_tokens = own.tokens.tolist()
+        return p.Result(all_picks, _ms_since(flight.started_s), flight.exports)
 
-    def _launch(self, tokens: mx.array, plan: p.Plan) -> list[PendingPicks | None]:
+    def _start(self, tokens: mx.array, flight: Flight) -> None:
         """Start one pass over the plan's segments, with these tokens in their rows."""
+        plan = flight.plan
         sequences = [self._sequences[segment.seq_id] for segment in plan.segments]
         all_rows = [
             Rows(sequence.target, s.parents, _num_picked_rows(s), s.is_prefill)
@@ -94,7 +96,6 @@ class Runner:
             tokens = mx.concatenate([tokens, mx.broadcast_to(tokens[:1], (plan.width - tokens.size,))])
         output = self._target.forward(tokens, all_rows, self._drafter.taps if self._drafter else ())
 
-        pending: list[PendingPicks | None] = []
         row_end = logit_end = 0
         for sequence, segment, rows in zip(sequences, plan.segments, all_rows, strict=True):
             row_start, row_end = row_end, row_end + len(segment.tokens)
@@ -106,19 +107,19 @@ class Runner:
                 position, parents, taps = len(sequence.tokens) - 1, [p.NO_PARENT], None
             sequence.row_taps = taps
             if segment.picker is None:
-                pending.append(None)
+                flight.rows.append(None)
                 continue
             assert output.logits is not None
             logits, picked_tokens = output.logits[logit_start:logit_end], tokens[row_end - len(parents) : row_end]
             history = sequence.tokens[:position] if segment.picker.sampling.has_penalties else ()
-            pending.append(PendingPicks(PickedRows(logits, picked_tokens, parents, position, history, segment.picker)))
-        mx.async_eval([picks.arrays() for picks in pending if picks], [sequence.arrays() for sequence in sequences])
-        return pending
+            flight.rows.append(PickedRows(logits, picked_tokens, parents, position, history, segment.picker))
+        flight.picks = [PendingPicks(rows) if rows and not rows.picker.awaits_masks else None for rows in flight.rows]
+        wanted = [output.logits, *(picks.arrays() for picks in flight.picks if picks)]
+        mx.async_eval(wanted, [sequence.arrays() for sequence in sequences])
 
     def _run(self, commands: Sequence[p.Command]) -> dict[int, p.HostArrays]:
         sequences, exports = self._sequences, {}
         for command in commands:
-            self._ahead.pop(command.seq_id, None)
             match command:
                 case p.Open(seq_id):
                     sequences[seq_id] = DeviceSequence(self._target, self._drafter)
@@ -130,14 +131,13 @@ class Runner:
                 case p.Forget(seq_id, num_tokens):
                     del sequences[seq_id].checkpoints[num_tokens]
                 case p.Fork(source_id, seq_id, num_tokens):
-                    self._ahead.pop(source_id, None)
                     sequences[seq_id] = sequences[source_id].fork(num_tokens)
                 case p.Restore(seq_id, num_tokens):
                     sequences[seq_id] = sequences[seq_id].fork(num_tokens)
                 case p.Free(seq_id):
                     sequences.pop(seq_id, None)
-                case p.Export(seq_id):
-                    exports[seq_id] = sequences[seq_id].export()
+                case p.Export(seq_id, span, checkpoints):
+                    exports[seq_id] = sequences[seq_id].export(span, checkpoints)
                 case p.Import(seq_id, tokens, arrays):
                     sequences[seq_id] = DeviceSequence.imported(self._target, self._drafter, tokens, arrays)
             if command.seq_id in sequences:

@@ -28,14 +28,9 @@ class DeviceSequence:
         self.checkpoints: dict[int, Arrays] = {}
         self.row_tokens: Sequence[int] = ()
         self.row_taps: mx.array | None = None
-        self.is_ahead = False
-        """The last segment was one row, and was committed before the scheduler asked."""
 
     def commit(self, path: Sequence[int]) -> None:
         if not path:
-            return
-        if self.is_ahead:
-            self.is_ahead = False
             return
         self.target.commit(path)
         taps = self.row_taps
@@ -71,9 +66,12 @@ class DeviceSequence:
         held = [array for state in self._states().values() for array in state.arrays()]
         return held if self.row_taps is None else [*held, self.row_taps]
 
-    def export(self) -> HostArrays:
+    def export(self, tokens: range | None, checkpoints: Sequence[int] | None) -> HostArrays:
         """Views of the device's memory, where the host can see it. Nothing writes to a parked sequence."""
-        parts = {_HISTORY: self._history(len(self.tokens))} | {str(at): c for at, c in self.checkpoints.items()}
+        tokens = range(len(self.tokens)) if tokens is None else tokens
+        parts = {str(at): self.checkpoints[at] for at in (self.checkpoints if checkpoints is None else checkpoints)}
+        if tokens:
+            parts[_HISTORY] = {name: array[:, :, tokens.start :] for name, array in self._history(tokens.stop).items()}
         # NumPy has no bfloat16, so those travel as their bits.
         arrays = {
             f"{part}/{'bfloat16' if a.dtype == mx.bfloat16 else 'plain'}/{name}": (

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
-from kapitsad.kernels.plan import DraftPlan, DraftResult, Plan, PlanRunner, Result, RunnerInfo
+from kapitsad.kernels.plan import DraftPlan, DraftResult, Plan, PlanRunner, Result, RunnerInfo, verify
 
 _T = TypeVar("_T")
 
@@ -38,7 +38,7 @@ class Device:
         return self._call(lambda: self._runner.draft(plan))
 
     def verify(self, plan: Plan) -> asyncio.Future[Result]:
-        return self._call(lambda: self._runner.verify(plan))
+        return self._call(lambda: verify(self._runner, plan))
 
     def close(self) -> None:
         self._calls.put(None)

@@ -157,8 +157,7 @@ class Engine:
         else:
             step, segments = self._segments(*arguments)
         commands = self._pool.take_commands()
-        width, run_ahead = (step.allocation.width, step.run_ahead) if step else (0, False)
-        plan = p.Plan(commands, segments, width, run_ahead, self._ledger.freed_bytes)
+        plan = p.Plan(commands, segments, step.allocation.width if step else 0, self._ledger.freed_bytes)
         self._publish(step, chunks, await self._call(self._device.verify(plan), commands, [*members, *dict(chunks)]))
 
     def _segments(

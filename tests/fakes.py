@@ -83,11 +83,14 @@ class WatchedRunner(Runner):
         result = super().draft(plan)
         return type(result)(result.lattices, self.draft_ms)
 
-    def verify(self, plan):
+    def launch(self, plan, after=None):
         self.plans.append(plan)
         self.before_verify(plan)
-        result = super().verify(plan)
-        rows = max(plan.width, sum(len(segment.tokens) for segment in plan.segments))
+        return super().launch(plan, after)
+
+    def collect(self, flight, masks=None):
+        result = super().collect(flight, masks)
+        rows = max(flight.plan.width, sum(len(segment.tokens) for segment in flight.plan.segments))
         return type(result)(result.picks, self.cost_ms(rows), result.exports)
 
     @property

@@ -80,8 +80,8 @@ def test_the_arrays_of_disk_format_1_are_as_released(tmp_path):
     folder = save_tiny(tmp_path / "model", "qwen3_5")
     target = load_target(folder, TargetOptions("float32"))
     runner = Runner(target, load_drafter(save_drafter(tmp_path / "drafter", tiny_config("dflash")), target, folder))
-    runner.verify(p.Plan([p.Open(0)], [p.Segment(0, list(range(40)), range(-1, 39), is_prefill=True)]))
-    arrays = runner.verify(p.Plan([p.Snapshot(0), p.Export(0)])).exports[0]
+    p.verify(runner, p.Plan([p.Open(0)], [p.Segment(0, list(range(40)), range(-1, 39), is_prefill=True)]))
+    arrays = p.verify(runner, p.Plan([p.Snapshot(0), p.Export(0)])).exports[0]
     assert {array.dtype for array in arrays.values()} == {np.dtype(np.float32)}
     assert {name: array.shape for name, array in arrays.items()} == {
         "history/plain/target/1.kv": (2, 2, 40, 32),

@@ -151,7 +151,7 @@ def _measure_passes(target: Target, prompt: list[int], figures: Figures) -> None
 
     def stepping(source: Streams, width: int) -> float:
         streams = source.fork(1)
-        return _times({"step": lambda: streams.verify([-1], width, run_ahead=True)})["step"]
+        return _times({"step": lambda: streams.step(width)})["step"]
 
     short = Streams(runner, prompt[:SHORT_TOKENS])
     by_rows = _times({str(rows): verifying(short, shape(rows)) for rows in ROWS})

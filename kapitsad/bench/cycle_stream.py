@@ -51,6 +51,7 @@ class Streams:
         self._runner, self._prompt, self._rng = runner, np.array(prompt, np.int32), random.Random(0)
         self._ids = [next(_ids)]
         self._path: tuple[int, ...] = ()
+        self._flight: object = None
         commands: list[p.Command] = [p.Open(self._ids[0])]
         for start in range(0, len(prompt), CHUNK_TOKENS):
             chunk, is_last = prompt[start : start + CHUNK_TOKENS], start + CHUNK_TOKENS >= len(prompt)
@@ -68,12 +69,20 @@ class Streams:
         self._verify(p.Plan([p.Snapshot(source), *(p.Fork(source, own, len(self._prompt)) for own in fork._ids)]))
         return fork
 
-    def verify(self, parents: Sequence[int], width: int = 0, run_ahead: bool = False) -> None:
+    def verify(self, parents: Sequence[int]) -> None:
         """Rows hold different tokens, so that they wake as many experts as real ones would."""
         vocabulary = range(self._runner.info.vocab_size)
         rows = [self._rng.choices(vocabulary, k=len(parents)) for _ in self._ids]
         rows[0][0] = self._anchor
-        self._pass(rows, parents, width, run_ahead)
+        self._pass(rows, parents)
+
+    def step(self, width: int) -> None:
+        """A plain step, launched before the last one is collected."""
+        segments = [p.Segment(i, [self._anchor], [p.NO_PARENT], self._path, _GREEDY) for i in self._ids]
+        last, self._path = self._flight, (0,)
+        self._flight = self._runner.launch(p.Plan((), segments, width), last)
+        if last:
+            self._runner.collect(last)
 
     def cycle(self, num_rows: int, branching: bool) -> None:
         """Draft, build, verify and accept, for one stream."""
@@ -104,17 +113,15 @@ class Streams:
             top += list(picks.top_logprobs[::stride])
         return np.array(picked), -np.diff(top)[:, 0]
 
-    def _pass(
-        self, rows: Sequence[Sequence[int]], parents: Sequence[int], width: int = 0, run_ahead: bool = False
-    ) -> list[p.Picks]:
+    def _pass(self, rows: Sequence[Sequence[int]], parents: Sequence[int]) -> list[p.Picks]:
         segments = [p.Segment(i, own, parents, self._path, _GREEDY) for i, own in zip(self._ids, rows, strict=True)]
-        picks = self._verify(p.Plan((), segments, width, run_ahead))
+        picks = self._verify(p.Plan((), segments))
         self._path = tuple(p.paths_of(parents)[-1][:_MAX_COMMITTED_ROWS])
         self._anchor = int(picks[0].tokens[self._path[-1]])
         return picks
 
     def _verify(self, plan: p.Plan) -> list[p.Picks]:
-        picks = [own for own in self._runner.verify(plan).picks if own]
+        picks = [own for own in p.verify(self._runner, plan).picks if own]
         if not all(own.is_finite for own in picks):
             raise RuntimeError("the model's output is not finite")
         return picks

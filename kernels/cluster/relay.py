@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import astuple, replace
+from dataclasses import astuple
 from typing import Any
 
 from kapitsad.kernels import plan as p
@@ -37,14 +37,21 @@ class Leader:
         finally:
             self._busy_at_s = time.monotonic()
 
-    def verify(self, plan: p.Plan) -> p.Result:
+    def launch(self, plan: p.Plan, after: Any = None) -> Any:
+        assert after is None, "the other ranks have no picks to continue from"
         with self._in_step():
             if not plan.commands and not plan.segments:
                 if self.is_stopping or time.monotonic() - self._busy_at_s > REST_S / 2:
                     self._send(_STOP if self.is_stopping else None)
-                return p.Result([], 0.0)
+                return None
             self._send(encode(plan))
-            result = self._runner.verify(replace(plan, run_ahead=False))
+            return self._runner.launch(plan)
+
+    def collect(self, flight: Any, masks: Mapping[int, p.Ints | None] | None = None) -> p.Result:
+        if flight is None:
+            return p.Result([], 0.0)
+        with self._in_step():
+            result = self._runner.collect(flight, masks)
             self._ring.check()  # a sum that was cut short must not become a token
             self._busy_at_s = time.monotonic()
             return result
@@ -78,7 +85,7 @@ class Follower:
             if message is None:
                 self._ring.sleep(1.05 * REST_S)  # rank 0's timer runs a little late
             elif isinstance(plan := decode(message), p.Plan):
-                self._runner.verify(plan)
+                p.verify(self._runner, plan)
             else:
                 self._runner.draft(plan)
 

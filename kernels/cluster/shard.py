@@ -32,7 +32,9 @@ class Shard:
 
     def __init__(self, target: Target) -> None:
         self._target = target
-        self.capabilities = dataclasses.replace(target.capabilities, limits=(*target.capabilities.limits, *_LIMITS))
+        self.capabilities = dataclasses.replace(
+            target.capabilities, runs_ahead=False, limits=(*target.capabilities.limits, *_LIMITS)
+        )
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._target, name)

@@ -48,7 +48,7 @@ def step(seq_id, token, pend_path=()):
 
 def verify(runner, *arguments, **keywords):
     """Through pickle, as another machine would get it."""
-    return runner.verify(pickle.loads(pickle.dumps(p.Plan(*arguments, **keywords))))
+    return p.verify(runner, pickle.loads(pickle.dumps(p.Plan(*arguments, **keywords))))
 
 
 def test_a_tree_a_prefill_and_padding_share_one_pass(runner, check):
@@ -60,21 +60,28 @@ def test_a_tree_a_prefill_and_padding_share_one_pass(runner, check):
     check(verify(runner, [], [step(1, 9, (0, 2, 3))]).picks[0], [*PROMPT, 5, 7, 8, 9])
 
 
-@pytest.mark.parametrize("interruption", ["none", "other token", "flush", "newcomer"])
-def test_a_step_that_ran_ahead_is_used_or_leaves_no_trace(runner, check, interruption):
-    verify(runner, [p.Open(1)], [prefill(1, PROMPT)])
-    tokens, pend_path = [*PROMPT, 5], ()
-    for cycle in range(6):
-        commands, others = [], []
-        if cycle == 3 and interruption == "other token":
-            tokens[-1] += 1
-        elif cycle == 3 and interruption == "flush":
-            commands, pend_path = [p.Flush(1, pend_path)], ()
-        elif cycle == 3 and interruption == "newcomer":
-            commands, others = [p.Open(2)], [prefill(2, [1, 2])]
-        picks = verify(runner, commands, [step(1, tokens[-1], pend_path), *others], run_ahead=not others).picks[0]
-        check(picks, tokens)
-        tokens, pend_path = [*tokens, int(picks.tokens[0])], (0,)
+@pytest.mark.parametrize("ending", ["kept", "dropped", "dropped and flushed"])
+def test_steps_launched_ahead_continue_from_their_picks_and_a_dropped_one_leaves_no_trace(runner, check, ending):
+    verify(runner, [p.Open(1), p.Open(2)], [prefill(1, PROMPT), prefill(2, PROMPT[:9])])
+    tokens = {1: [*PROMPT, 5], 2: [*PROMPT[:9], 6]}
+    flight = runner.launch(p.Plan([], [step(1, 5), step(2, 6)]))
+    for is_last in (False, False, False, True):
+        ahead = None if is_last else runner.launch(p.Plan([], [step(1, 0, (0,)), step(2, 0, (0,))]), flight)
+        for own, picks in zip(tokens.values(), runner.collect(flight).picks, strict=True):
+            check(picks, own)
+            own += [] if is_last else picks.tokens.tolist()
+        flight = ahead
+    commands = [p.Flush(1, ())] if "flushed" in ending else []
+    picks = verify(runner, commands, [step(1, 9, (0,) if ending == "kept" else ())]).picks[0]
+    check(picks, [*tokens[1][: None if ending == "kept" else -1], 9])
+
+
+def test_masks_can_come_after_the_launch(runner):
+    picker = p.Picker(p.Sampling(), 0, 1, awaits_masks=True)
+    flight = runner.launch(p.Plan([p.Open(1)], [prefill(1, PROMPT, picker)]))
+    masks = np.zeros((1, 10), np.int32)
+    masks[0, 2] = 1 << 5
+    assert runner.collect(flight, {1: masks}).picks[0].tokens.tolist() == [69]
 
 
 def test_forks_restores_and_imports_continue_alone_from_their_checkpoints(runner, check):

@@ -49,8 +49,8 @@ def test_one_command_measures_every_line_of_the_table_for_a_shape(tiny_4b, tmp_p
 def test_the_tree_cycle_branches_and_the_chain_cycle_does_not(tiny_4b, monkeypatch):
     target = build_target(*cycle_measure.random_subject("4b").load(), TargetOptions())
     runner, shapes = Runner(target, random_drafters.random_drafter("4b", target)), []
-    streams, verify = Streams(runner, range(40)), runner.verify
-    monkeypatch.setattr(runner, "verify", lambda plan: shapes.append(list(plan.segments[0].parents)) or verify(plan))
+    streams, launch = Streams(runner, range(40)), runner.launch
+    monkeypatch.setattr(runner, "launch", lambda plan: shapes.append(list(plan.segments[0].parents)) or launch(plan))
     streams.cycle(8, branching=False)
     streams.cycle(8, branching=True)
     assert shapes[0] == list(range(-1, 7))

@@ -24,17 +24,17 @@ if __name__ == "__main__":
     from kapitsad.kernels.runner import Runner
     from kapitsad.models import loading
 
-    fault, real_verify, real_load = sys.argv[1], Runner.verify, loading.load
+    fault, real_launch, real_load = sys.argv[1], Runner.launch, loading.load
 
-    def verify(runner, plan):
+    def launch(runner, plan, after=None):
         FAULTS[fault]()
-        return real_verify(runner, plan)
+        return real_launch(runner, plan, after)
 
     def load(*arguments):
         if fault == "never-loads":
             time.sleep(120)
         loaded = real_load(*arguments)
-        Runner.verify = verify
+        Runner.launch = launch
         return loaded
 
     loading.load = load

@@ -22,13 +22,13 @@ import itertools, os, time
 from kapitsad.kernels.backend import prepare
 prepare()
 from kapitsad.kernels.runner import Runner
-real_verify, calls = Runner.verify, itertools.count()
-def verify(runner, plan):
+real_launch, calls = Runner.launch, itertools.count()
+def launch(runner, plan, after=None):
     if next(calls) == 8:
         time.sleep(0.3)
         os.kill(os.getpid(), 9)
-    return real_verify(runner, plan)
-Runner.verify = verify
+    return real_launch(runner, plan, after)
+Runner.launch = launch
 """
 
 

@@ -31,14 +31,14 @@ def largest_error(leader, oracle):
     """Of log-probabilities, over padded passes of two sequences' trees. Between them, one is forked from the other."""
     rng = np.random.default_rng(0)
     prompt = rng.integers(300, size=9).tolist()
-    leader.verify(p.Plan([p.Open(0)], [p.Segment(0, prompt, chain(9), is_prefill=True)]))  # nothing reads its logits
+    p.verify(leader, p.Plan([p.Open(0)], [p.Segment(0, prompt, chain(9), is_prefill=True)]))  # nothing reads its logits
     commands, histories, paths, errors = [p.Snapshot(0), p.Fork(0, 1, 9)], [prompt, prompt], [(), ()], []
     for _ in range(2):
         segments = [
             p.Segment(seq_id, rng.integers(300, size=rows).tolist(), random_tree(rng, rows), paths[seq_id], PICKER)
             for seq_id, rows in enumerate((7, 3))
         ]
-        result, commands = leader.verify(p.Plan(commands, segments, width=12)), []
+        result, commands = p.verify(leader, p.Plan(commands, segments, width=12)), []
         for seq_id, (segment, picks) in enumerate(zip(segments, result.picks, strict=True)):
             logits = oracle.logits(histories[seq_id], segment.tokens, segment.parents)
             expected = logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)
@@ -69,7 +69,7 @@ def examine(ring, folder):
     if not is_only_weighed:
         found["error"] = largest_error(leader, Oracle(folder))
     leader.is_stopping = True
-    leader.verify(p.Plan())
+    p.verify(leader, p.Plan())
     return found
 
 

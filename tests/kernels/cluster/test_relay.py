@@ -16,15 +16,15 @@ def carried(plan):
     return decode(json.loads(json.dumps(encode(plan))))
 
 
-def test_a_plan_arrives_without_its_pickers_and_never_runs_ahead():
+def test_a_plan_arrives_without_its_pickers():
     tree, chunk = p.Segment(2, (5, 6, 7), (-1, 0, 0), (0, 1)), p.Segment(3, (8, 9), (-1, 0), is_prefill=True)
     sent = [replace(tree, picker=p.Picker(p.Sampling(), 1, 1)), replace(chunk, tokens=np.array([8, 9], np.int32))]
-    assert carried(p.Plan(COMMANDS, sent, 8, True, 1024)) == p.Plan(COMMANDS, [tree, chunk], 8, False, 1024)
+    assert carried(p.Plan(COMMANDS, sent, 8, 1024)) == p.Plan(COMMANDS, [tree, chunk], 8, 1024)
 
 
 def test_every_command_and_field_is_either_carried_or_known_to_stay_on_rank_0():
     assert set(get_args(p.Command)) - set(map(type, COMMANDS)) == {p.Export, p.Import}
-    assert {field.name for field in fields(p.Plan)} - set(encode(p.Plan())) == {"run_ahead"}
+    assert {field.name for field in fields(p.Plan)} == set(encode(p.Plan()))
     assert len(fields(p.Segment)) - len(encode(p.Plan([], [p.Segment(0, [0], [-1])]))["segments"][0]) == 1  # picker
 
 

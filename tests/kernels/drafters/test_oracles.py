@@ -25,10 +25,10 @@ def cycles(target, drafter, rng, max_depth=31):
     """Yield (taps of the text so far, anchor, lattice), accepting a random branch of a random tree each time."""
     runner = Runner(target, drafter)
     text = []
-    runner.verify(plan.Plan([plan.Open(0)]))
+    plan.verify(runner, plan.Plan([plan.Open(0)]))
     for size in (3, 40, 190):  # the cycles then cross the end of the first buffer
         chunk = rng.integers(VOCAB, size=size).tolist()
-        runner.verify(plan.Plan(segments=[plan.Segment(0, chunk, range(-1, size - 1), is_prefill=True)]))
+        plan.verify(runner, plan.Plan(segments=[plan.Segment(0, chunk, range(-1, size - 1), is_prefill=True)]))
         text += chunk
     path = ()
     for num_rows in (32, 8, 1, 32, 16, 32, 32):
@@ -39,7 +39,7 @@ def cycles(target, drafter, rng, max_depth=31):
 
         tokens = [anchor, *rng.integers(VOCAB, size=num_rows - 1).tolist()]
         parents = [-1, *(int(rng.integers(max(row - 3, 0), row)) for row in range(1, num_rows))]
-        runner.verify(plan.Plan(segments=[plan.Segment(0, tokens, parents)]))
+        plan.verify(runner, plan.Plan(segments=[plan.Segment(0, tokens, parents)]))
         path = plan.paths_of(parents)[-1]
         text += [tokens[row] for row in path]
 
