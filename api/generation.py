@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from kapitsad.api.errors import ApiError
 from kapitsad.api.job import Job
@@ -10,6 +10,9 @@ from kapitsad.api.prompt.vocabulary import Detokenizer, Vocabulary
 from kapitsad.api.reply.parser import ReplyParser
 from kapitsad.api.reply.pieces import Content, End, Piece, Scores, coalesce
 from kapitsad.scheduler.request import Failed, Finished, Generator, Overloaded, Reply, Tokens, Unavailable
+
+Deliver = Callable[[int, Sequence[Piece]], Awaitable[None]]
+"""Takes a choice's index and its next pieces. No more of that choice is read until it returns."""
 
 
 def overloaded() -> ApiError:
@@ -24,7 +27,7 @@ class _Choice:
     """Reads one reply a token at a time, so that where it stops does not depend on how many tokens a cycle wrote."""
 
     def __init__(self, job: Job, reply: Reply, vocabulary: Vocabulary) -> None:
-        self._reply = reply
+        self.reply = reply
         self._budget_ms = job.options.line_budget_ms
         self._detokenizer = Detokenizer(vocabulary, starts_text=job.starts_text)
         self._parser = ReplyParser(job.form, job.options.stop_strings)
@@ -51,12 +54,12 @@ class _Choice:
             pieces.append(Scores(list(zip(event.tokens[: self._tokens - before], event.logprobs, strict=False))))
         pieces += coalesce(content)
         if parser.stopped or at_last_line:
-            self._reply.close("stop" if parser.stopped else "length")
+            self.reply.close("stop" if parser.stopped else "length")
             pieces += self.finish(Finished("stop" if parser.stopped else "length"), self._tokens)
         return pieces
 
     def finish(self, event: Finished, completion_tokens: int) -> list[Piece]:
-        parser, stats = self._parser, self._reply.stats
+        parser, stats = self._parser, self.reply.stats
         content = coalesce(parser.feed("", last=True, cut=event.reason == "length"))
         # A client must never run a call that was cut off, whatever cut it.
         cut = parser.in_call or (event.reason == "length" and not parser.stopped)
@@ -82,50 +85,47 @@ class Generation:
     """Submits every choice or none. The owner must close it."""
 
     def __init__(self, generator: Generator, job: Job, vocabulary: Vocabulary) -> None:
-        # One batch deep, so that a client that reads slowly is felt by the engine's own bounded stream.
-        self._batches: asyncio.Queue[tuple[int, Sequence[Piece]] | Exception] = asyncio.Queue(1)
-        self._replies: list[Reply] = []
-        self._tasks: list[asyncio.Task[None]] = []
-        self.unfinished = len(job.requests)
+        self._generator = generator
+        self._choices: list[_Choice] = []
         try:
-            for index, request in enumerate(job.requests):
-                reply = generator.submit(request)
-                self._replies.append(reply)
-                self._tasks.append(asyncio.create_task(self._pump(index, reply, _Choice(job, reply, vocabulary))))
+            for request in job.requests:
+                self._choices.append(_Choice(job, generator.submit(request), vocabulary))
         except Exception as error:
             self.close()
             if isinstance(error, Overloaded | Unavailable):
                 raise overloaded() if isinstance(error, Overloaded) else unavailable(generator.status) from None
             raise
 
-    async def next(self) -> tuple[int, Sequence[Piece]]:
-        """A choice's index and its next pieces. Safe to cancel."""
-        batch = await self._batches.get()
-        if isinstance(batch, Exception):
-            raise batch
-        self.unfinished -= isinstance(batch[1][-1], End)
-        return batch
+    async def run(self, deliver: Deliver) -> None:
+        """Returns when every choice has ended, and raises as soon as one fails."""
+        tasks = [asyncio.create_task(self._read(index, deliver)) for index in range(len(self._choices))]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
 
     def close(self) -> None:
-        for reply in self._replies:
-            reply.close()
-        for task in self._tasks:
-            task.cancel()
+        for choice in self._choices:
+            choice.reply.close()
 
-    async def _pump(self, index: int, reply: Reply, choice: _Choice) -> None:
+    async def _read(self, index: int, deliver: Deliver) -> None:
+        choice = self._choices[index]
         try:
-            async for event in reply:
-                if isinstance(event, Failed):
-                    raise ApiError(500, f"Generation failed: {event.message}")
+            async for event in choice.reply:
                 if isinstance(event, Tokens):
                     pieces = choice.read(event)
+                elif isinstance(event, Failed):
+                    # A reply that a drain or a dead engine cut off may succeed on a retry, which a 503 invites.
+                    status = 500 if self._generator.status == "ready" else 503
+                    raise ApiError(status, f"Generation failed: {event.message}")
                 else:
-                    pieces = choice.finish(event, reply.stats.completion_tokens)
+                    pieces = choice.finish(event, choice.reply.stats.completion_tokens)
                 if pieces:
-                    await self._batches.put((index, pieces))
+                    await deliver(index, pieces)
                     if isinstance(pieces[-1], End):
                         return
             raise ApiError(500, "Generation failed: the reply ended early.")
-        except Exception as error:
-            reply.close("error")
-            await self._batches.put(error)
+        except Exception:
+            choice.reply.close("error")
+            raise

@@ -1,25 +1,29 @@
 """Carry a request in and its reply out over HTTP, and let go of the engine the moment the client does."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import time
+from collections.abc import Awaitable, Coroutine, Sequence
+from typing import Any, TypeVar
 
 import structlog
-from sse_starlette import EventSourceResponse, ServerSentEvent
-from sse_starlette.sse import AppStatus, SendTimeoutError
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from kapitsad.api.config import ApiConfig
 from kapitsad.api.errors import ApiError
 from kapitsad.api.generation import Generation
-from kapitsad.api.protocols.writer import Writer
+from kapitsad.api.http.long_json import json_response
+from kapitsad.api.protocols.writer import Events, Writer
+from kapitsad.api.reply.pieces import Piece
 
 log = structlog.get_logger()
-_NEVER_S = 10**6
-
-# By default sse-starlette cuts every stream at SIGTERM. The engine's drain lets them finish, and ends the rest.
-AppStatus.enable_automatic_graceful_drain = False
+Result = TypeVar("Result")
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-store"),
+    (b"x-accel-buffering", b"no"),  # nginx would otherwise hold events back
+]
 
 
 def as_api_error(error: Exception) -> ApiError:
@@ -50,69 +54,91 @@ async def read_body(request: Request, config: ApiConfig) -> bytes:
     return b"".join(chunks)
 
 
-async def whole_reply(request: Request, generation: Generation, writer: Writer) -> Response:
-    async def collect() -> None:
-        list(writer.start())
-        while generation.unfinished:
-            index, pieces = await generation.next()
-            for piece in pieces:
-                list(writer.write(index, piece))
+async def while_connected(receive: Receive, work: Coroutine[Any, Any, Result]) -> Result:
+    """Cancels `work` and raises ClientDisconnect if the client leaves first. The body must have been read."""
 
     async def client_leaves() -> None:
-        while (await request.receive())["type"] != "http.disconnect":
+        while (await receive())["type"] != "http.disconnect":
             pass
 
-    tasks = collecting, _ = asyncio.create_task(collect()), asyncio.create_task(client_leaves())
+    working, leaving = asyncio.create_task(work), asyncio.create_task(client_leaves())
     try:
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        if not collecting.done():
+        await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
             raise ClientDisconnect
-        collecting.result()
-        return JSONResponse(writer.body())
+        return working.result()
+    finally:
+        working.cancel()
+        leaving.cancel()
+
+
+async def whole_reply(request: Request, generation: Generation, writer: Writer) -> Response:
+    async def collect(index: int, pieces: Sequence[Piece]) -> None:
+        for piece in pieces:
+            list(writer.write(index, piece))
+
+    try:
+        list(writer.start())
+        await while_connected(request.receive, generation.run(collect))
     finally:
         generation.close()
-        for task in tasks:
-            task.cancel()
+    return await json_response(writer.body())
 
 
-class StreamedReply(EventSourceResponse):
+class StreamedReply(Response):
+    """Server-sent events.
+
+    The way of a token to the socket holds the interpreter's lock, which the model's thread needs too. So it is one
+    task with no queue or timer in it: keep-alives come from a task of their own, which seldom wakes.
+    """
+
     def __init__(self, generation: Generation, writer: Writer, config: ApiConfig) -> None:
-        # Keep-alives go through the writer, which may have to number them among its other events.
-        events = _events(generation, writer, config.keep_alive_s)
-        super().__init__(events, ping=_NEVER_S, sep="\n", send_timeout=config.send_timeout_s)
         self._generation = generation
-        self._request_id = writer.job.id
+        self._writer = writer
+        self._keep_alive_s = config.keep_alive_s
+        self._sent_s = time.monotonic()
+        self._num_sending = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._send = send
         try:
-            await super().__call__(scope, receive, send)
-        except SendTimeoutError:
-            log.warning("dropped a client that stopped reading", request_id=self._request_id)
+            await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
+            await while_connected(receive, self._stream())
+            await send({"type": "http.response.body"})
+        except ClientDisconnect:
+            pass
         finally:
             self._generation.close()
 
+    async def _stream(self) -> None:
+        writer, keeping_alive = self._writer, asyncio.create_task(self._keep_alive())
+        try:
+            await self._write(writer.start())
+            await self._generation.run(self._deliver)
+            last = list(writer.finish())
+        except Exception as error:
+            self._generation.close()
+            last = list(writer.fail(as_api_error(error)))
+        finally:
+            keeping_alive.cancel()
+        await self._write(last)
 
-async def _events(generation: Generation, writer: Writer, keep_alive_s: float) -> AsyncIterator[ServerSentEvent]:
-    now_s = asyncio.get_running_loop().time
-    try:
-        for event in writer.start():
-            yield event
-        sent_s = now_s()  # of the last event, since the writer may withhold what the pieces say
-        while generation.unfinished:
-            try:
-                async with asyncio.timeout_at(sent_s + keep_alive_s):
-                    index, pieces = await generation.next()
-            except TimeoutError:
-                yield writer.keep_alive()
-                sent_s = now_s()
-                continue
-            for piece in pieces:
-                for event in writer.write(index, piece):
-                    yield event
-                    sent_s = now_s()
-        for event in writer.finish():
-            yield event
-    except Exception as error:
-        generation.close()
-        for event in writer.fail(as_api_error(error)):
-            yield event
+    def _deliver(self, index: int, pieces: Sequence[Piece]) -> Awaitable[None]:
+        return self._write([event for piece in pieces for event in self._writer.write(index, piece)])
+
+    async def _write(self, events: Events) -> None:
+        """Waits while the client is behind, which the engine's own bounded stream then feels."""
+        if text := "".join(events):
+            self._num_sending += 1
+            await self._send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+            self._num_sending -= 1
+            self._sent_s = time.monotonic()
+
+    async def _keep_alive(self) -> None:
+        while True:
+            await asyncio.sleep(self._keep_alive_s if self._num_sending else self._silence_left_s())
+            if self._silence_left_s() <= 0 and not self._num_sending and not self._writer.has_ended:
+                await self._write([self._writer.keep_alive()])
+
+    def _silence_left_s(self) -> float:
+        return self._sent_s + self._keep_alive_s - time.monotonic()

@@ -32,6 +32,7 @@ class Vocabulary:
     def __init__(self, tokenizer: Tokenizer, bos_text: str | None) -> None:
         self._tokenizer = tokenizer
         self._bos_text = bos_text
+        self._token_bytes: dict[int, bytes] = {}
         self.size: int = tokenizer.get_vocab_size()
         self._added = tokenizer.get_added_tokens_decoder()
         # Qwen does not flag <think> or <tool_call> as special, so shape counts too.
@@ -94,6 +95,11 @@ class Vocabulary:
 
     def token_bytes(self, token_id: int) -> bytes:
         """Empty for the ids that only pad a model's output layer."""
+        if (spelling := self._token_bytes.get(token_id)) is None:
+            spelling = self._token_bytes[token_id] = self._spell(token_id)
+        return spelling
+
+    def _spell(self, token_id: int) -> bytes:
         if token_id in self._added:
             return str(self._added[token_id].content).encode()
         spelling: str = self._tokenizer.id_to_token(token_id) or ""

@@ -20,8 +20,9 @@ from kapitsad.api.prompt.conversation import (
     read_tool,
 )
 from kapitsad.api.protocols.choices import ChoicesWriter, finite, wants_usage
-from kapitsad.api.protocols.writer import Events, Writer
+from kapitsad.api.protocols.writer import EventForm, Events, Writer
 from kapitsad.api.reply.pieces import Arguments, CallStart, End, Piece, Reasoning, Scores, Text
+from kapitsad.api.reply.scores import Scored, ScoreLog
 from kapitsad.scheduler.request import CycleTrace
 
 
@@ -107,7 +108,7 @@ class _Written:
     text: list[str] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
     calls: list[Json] = field(default_factory=list)
-    logprobs: list[Json] = field(default_factory=list)
+    scores: ScoreLog = field(default_factory=ScoreLog)
 
 
 class ChatWriter(ChoicesWriter):
@@ -117,6 +118,10 @@ class ChatWriter(ChoicesWriter):
     def __init__(self, job: Job, model: ServedModel, *, stream_usage: bool) -> None:
         super().__init__(job, model, stream_usage=stream_usage)
         self._written = [_Written() for _ in job.requests]
+        self._text_forms, self._reasoning_forms = (
+            [EventForm(self._chunk(index, {"delta": {name: EventForm.BLANK}})) for index in range(len(job.requests))]
+            for name in ("content", "reasoning_content")
+        )
 
     def start(self) -> Events:
         return [self._chunk(i, {"delta": {"role": "assistant", "content": ""}}) for i in range(len(self._written))]
@@ -127,12 +132,12 @@ class ChatWriter(ChoicesWriter):
     def _write(self, index: int, piece: Piece) -> Events:
         written = self._written[index]
         match piece:
-            case Reasoning(text):
-                written.reasoning.append(text)
-                yield self._chunk(index, {"delta": {"reasoning_content": text}})
-            case Text(text):
-                written.text.append(text)
-                yield self._chunk(index, {"delta": {"content": text}})
+            case Text():
+                written.text.append(piece.text)
+                yield self._text_forms[index].fill(piece.text)
+            case Reasoning():
+                written.reasoning.append(piece.text)
+                yield self._reasoning_forms[index].fill(piece.text)
             case CallStart(name):
                 call = {"id": new_id("call_"), "type": "function", "function": {"name": name, "arguments": ""}}
                 written.calls.append(call)
@@ -141,13 +146,10 @@ class ChatWriter(ChoicesWriter):
                 written.calls[-1]["function"]["arguments"] += text
                 more = {"index": len(written.calls) - 1, "function": {"arguments": text}}
                 yield self._chunk(index, {"delta": {"tool_calls": [more]}})
+            case Scores(tokens) if self.job.options.stream:
+                yield self._chunk(index, {"logprobs": {"content": list(map(self._entry, tokens))}})
             case Scores(tokens):
-                entries = [
-                    {**self._score(token, score.logprob), "top_logprobs": [self._score(*top) for top in score.top]}
-                    for token, score in tokens
-                ]
-                written.logprobs += entries
-                yield self._chunk(index, {"logprobs": {"content": entries}})
+                written.scores.extend(tokens)
             case CycleTrace():
                 yield self._chunk(index, {}, kapitsad={"cycle": self._cycle(piece)})
             case End(reason):
@@ -161,7 +163,11 @@ class ChatWriter(ChoicesWriter):
         if written.calls:
             message |= {"content": message["content"] or None, "tool_calls": written.calls}
         scored = self.job.options.sampling.logprobs is not None
-        return {"message": message, "logprobs": {"content": written.logprobs} if scored else None}
+        return {"message": message, "logprobs": {"content": map(self._entry, written.scores)} if scored else None}
+
+    def _entry(self, scored: Scored) -> Json:
+        token, score = scored
+        return {**self._score(token, score.logprob), "top_logprobs": [self._score(*top) for top in score.top]}
 
     def _score(self, token: int, logprob: float) -> Json:
         vocabulary = self.model.vocabulary

@@ -3,15 +3,13 @@
 from abc import abstractmethod
 from typing import ClassVar
 
-from sse_starlette import ServerSentEvent
-
 from kapitsad.api.errors import ApiError
 from kapitsad.api.fields import Fields, Json
 from kapitsad.api.job import Job
 from kapitsad.api.model import ServedModel
 from kapitsad.api.protocols.writer import Events, Writer, event
 
-_DONE = ServerSentEvent("[DONE]", sep="\n")
+_DONE = "data: [DONE]\n\n"
 _LOWEST_LOGPROB = -9999.0
 
 
@@ -38,11 +36,11 @@ class ChoicesWriter(Writer):
     @abstractmethod
     def _empty_delta(self) -> Json: ...
 
-    def _chunk(self, index: int, fields: Json, **extra: Json) -> ServerSentEvent:
+    def _chunk(self, index: int, fields: Json, **extra: Json) -> str:
         choice = {"index": index, **self._empty_delta(), "logprobs": None, "finish_reason": None, **fields}
         return event({**self._envelope(self.chunk_object), "choices": [choice], **extra})
 
-    def keep_alive(self) -> ServerSentEvent:
+    def keep_alive(self) -> str:
         return self._chunk(next(index for index in range(len(self.job.requests)) if index not in self.ends), {})
 
     def finish(self) -> Events:

@@ -1,5 +1,6 @@
 """OpenAI's Completions: raw text, in which control tokens keep their meaning."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from kapitsad.api.config import MAX_CHOICES, MAX_TOP_LOGPROBS
@@ -7,10 +8,9 @@ from kapitsad.api.fields import Fields, Json
 from kapitsad.api.job import Job, Planner
 from kapitsad.api.model import ServedModel
 from kapitsad.api.protocols.choices import ChoicesWriter, finite, wants_usage
-from kapitsad.api.protocols.writer import Events, Writer
+from kapitsad.api.protocols.writer import EventForm, Events, Writer
 from kapitsad.api.reply.pieces import End, Piece, Scores, Text
-
-_LOGPROB_COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+from kapitsad.api.reply.scores import Scored, ScoreLog
 
 
 def accept(body: Fields, planner: Planner) -> Writer:
@@ -61,7 +61,8 @@ class CompletionsWriter(ChoicesWriter):
     def __init__(self, job: Job, model: ServedModel, echoes: list[str], *, stream_usage: bool) -> None:
         super().__init__(job, model, stream_usage=stream_usage)
         self._texts = [[echo] for echo in echoes]
-        self._logprobs: list[Json] = [{column: [] for column in _LOGPROB_COLUMNS} for _ in echoes]
+        self._forms = [EventForm(self._chunk(index, {"text": EventForm.BLANK})) for index in range(len(echoes))]
+        self._scores = [ScoreLog() for _ in echoes]
         self._offsets = [0] * len(echoes)
 
     def start(self) -> Events:
@@ -74,23 +75,32 @@ class CompletionsWriter(ChoicesWriter):
         match piece:
             case Text(text):
                 self._texts[index].append(text)
-                yield self._chunk(index, {"text": text})
-            case Scores():
-                yield self._chunk(index, {"logprobs": self._add_scores(index, piece)})
+                yield self._forms[index].fill(text)
+            case Scores(tokens) if self.job.options.stream:
+                columns = self._columns(index, tokens)
+                yield self._chunk(index, {"logprobs": {name: list(column) for name, column in columns.items()}})
+            case Scores(tokens):
+                self._scores[index].extend(tokens)
             case End(reason):
                 yield self._chunk(index, {"finish_reason": reason})
 
-    def _add_scores(self, index: int, scores: Scores) -> Json:
-        vocabulary, columns = self.model.vocabulary, self._logprobs[index]
-        for token, score in scores.tokens:
-            columns["tokens"].append(vocabulary.token_text(token))
-            columns["token_logprobs"].append(finite(score.logprob))
-            columns["top_logprobs"].append({vocabulary.token_text(top): finite(value) for top, value in score.top})
-            columns["text_offset"].append(self._offsets[index])
-            # Each character has one byte that is not a continuation byte.
-            self._offsets[index] += sum(byte >> 6 != 0b10 for byte in vocabulary.token_bytes(token))
-        return {name: column[len(column) - len(scores.tokens) :] for name, column in columns.items()}
+    def _columns(self, index: int, scored: Iterable[Scored]) -> dict[str, Iterator[Any]]:
+        """Each column goes through `scored` once more."""
+        text = self.model.vocabulary.token_text
+        return {
+            "tokens": (text(token) for token, _ in scored),
+            "token_logprobs": (finite(score.logprob) for _, score in scored),
+            "top_logprobs": ({text(top): finite(value) for top, value in score.top} for _, score in scored),
+            "text_offset": (self._next_offset(index, token) for token, _ in scored),
+        }
+
+    def _next_offset(self, index: int, token: int) -> int:
+        offset = self._offsets[index]
+        # Each character has one byte that is not a continuation byte.
+        self._offsets[index] += sum(byte >> 6 != 0b10 for byte in self.model.vocabulary.token_bytes(token))
+        return offset
 
     def _whole_choice(self, index: int) -> Json:
         scored = self.job.options.sampling.logprobs is not None
-        return {"text": "".join(self._texts[index]), "logprobs": self._logprobs[index] if scored else None}
+        logprobs = self._columns(index, self._scores[index]) if scored else None
+        return {"text": "".join(self._texts[index]), "logprobs": logprobs}

@@ -3,8 +3,6 @@
 import math
 from dataclasses import replace
 
-from sse_starlette import ServerSentEvent
-
 from kapitsad.api.config import MAX_MESSAGES
 from kapitsad.api.errors import ApiError
 from kapitsad.api.fields import Fields, Json
@@ -43,7 +41,7 @@ class InfillWriter(Writer):
         elif isinstance(piece, End):
             yield event({**self._result(index), "content": ""})
 
-    def keep_alive(self) -> ServerSentEvent:
+    def keep_alive(self) -> str:
         return event({"index": 0, "content": "", "stop": False})
 
     def finish(self) -> Events:

@@ -2,8 +2,6 @@
 
 import hashlib
 
-from sse_starlette import ServerSentEvent
-
 from kapitsad.api.config import MAX_MESSAGES, MAX_TOOLS
 from kapitsad.api.errors import ApiError, ContextOverflow
 from kapitsad.api.fields import Fields, Json
@@ -23,10 +21,16 @@ from kapitsad.api.prompt.conversation import (
     read_text,
     read_tool,
 )
-from kapitsad.api.protocols.writer import Events, Writer, event
+from kapitsad.api.protocols.writer import EventForm, Events, Writer, event
 from kapitsad.api.reply.pieces import Arguments, CallEnd, CallStart, End, Piece, Reasoning, Text
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_DELTAS = {
+    "text": ("text_delta", "text"),
+    "thinking": ("thinking_delta", "thinking"),
+    "tool_use": ("input_json_delta", "partial_json"),
+}
+"""For each type of block, the type of its deltas and the field that holds their text."""
 _TOOL_MODES = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
 
 
@@ -92,7 +96,7 @@ def _read_tool_choice(choice: Fields) -> ToolChoice:
     return ToolChoice(_TOOL_MODES[kind], names, not choice.flag("disable_parallel_tool_use", False) and not names)
 
 
-def _event(kind: str, **fields: object) -> ServerSentEvent:
+def _event(kind: str, **fields: object) -> str:
     return event({"type": kind, **fields}, kind)
 
 
@@ -114,15 +118,15 @@ class MessagesWriter(Writer):
             case Reasoning(text):
                 if self._open != "thinking":
                     yield from self._begin({"type": "thinking", "thinking": "", "signature": ""})
-                yield self._more("thinking_delta", "thinking", text)
+                yield self._more(text)
             case Text(text):
                 if self._open != "text":
                     yield from self._begin({"type": "text", "text": ""})
-                yield self._more("text_delta", "text", text)
+                yield self._more(text)
             case CallStart(name):
                 yield from self._begin({"type": "tool_use", "id": new_id("toolu_"), "name": name, "input": {}})
             case Arguments(text):
-                yield self._more("input_json_delta", "partial_json", text)
+                yield self._more(text)
             case CallEnd():
                 self._blocks[-1]["input"] = decode_arguments("".join(self._parts))
                 yield from self._close()
@@ -133,10 +137,14 @@ class MessagesWriter(Writer):
         yield from self._close()
         self._blocks.append(block)
         self._open, self._parts = block["type"], []
+        self._delta_form = EventForm(self._delta(*_DELTAS[block["type"]], EventForm.BLANK))
         yield _event("content_block_start", index=len(self._blocks) - 1, content_block=block)
 
-    def _more(self, kind: str, field: str, text: str) -> ServerSentEvent:
+    def _more(self, text: str) -> str:
         self._parts.append(text)
+        return self._delta_form.fill(text)
+
+    def _delta(self, kind: str, field: str, text: str) -> str:
         return _event("content_block_delta", index=len(self._blocks) - 1, delta={"type": kind, field: text})
 
     def _close(self) -> Events:
@@ -148,11 +156,11 @@ class MessagesWriter(Writer):
         if self._open == "thinking":
             # Never checked, but some clients drop a thinking block that has none.
             block["signature"] = hashlib.sha256(text.encode()).hexdigest()
-            yield self._more("signature_delta", "signature", block["signature"])
+            yield self._delta("signature_delta", "signature", block["signature"])
         self._open = None
         yield _event("content_block_stop", index=len(self._blocks) - 1)
 
-    def keep_alive(self) -> ServerSentEvent:
+    def keep_alive(self) -> str:
         return _event("ping")
 
     def finish(self) -> Events:

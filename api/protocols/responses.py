@@ -5,15 +5,13 @@ import json
 import re
 from dataclasses import dataclass
 
-from sse_starlette import ServerSentEvent
-
 from kapitsad.api.errors import ApiError
 from kapitsad.api.fields import Fields, Json, load_json
 from kapitsad.api.job import Job, Planner, new_id
 from kapitsad.api.model import ServedModel
 from kapitsad.api.prompt.conversation import decode_arguments
 from kapitsad.api.protocols.responses_input import Offered, read_conversation, read_tools
-from kapitsad.api.protocols.writer import Events, Writer, event
+from kapitsad.api.protocols.writer import EventForm, Events, Writer, event
 from kapitsad.api.reply.pieces import Arguments, CallEnd, CallStart, End, Piece, Reasoning, Text
 
 
@@ -140,6 +138,8 @@ class ResponsesWriter(Writer):
         item = {"id": new_id(kind.id_prefix), "type": kind.item_type, "status": "in_progress", **fields}
         self._items.append(item)
         self._open, self._parts = kind, []
+        blanks = {"sequence_number": EventForm.BLANK, "delta": EventForm.BLANK}
+        self._delta_form = EventForm(self._text_event(kind, "delta", blanks))
         yield self._event("output_item.added", output_index=len(self._items) - 1, item=item)
         if kind.part_type:
             yield self._item_event(kind, f"{kind.part_event}.added", part=_part(kind, ""))
@@ -147,7 +147,7 @@ class ResponsesWriter(Writer):
     def _more(self, text: str) -> Events:
         if self._open and text:
             self._parts.append(text)
-            yield self._text_event(self._open, "delta", {"delta": text})
+            yield self._delta_form.fill_numbered(next(self._numbers), text)
 
     def _close(self, status: str) -> Events:
         kind, self._open = self._open, None
@@ -166,20 +166,21 @@ class ResponsesWriter(Writer):
             yield self._text_event(kind, "done", {kind.field: text, "name": item["name"]})
         yield self._event("output_item.done", output_index=len(self._items) - 1, item=item)
 
-    def _text_event(self, kind: _Kind, stage: str, fields: Json) -> ServerSentEvent:
+    def _text_event(self, kind: _Kind, stage: str, fields: Json) -> str:
         extra: Json = {"logprobs": []} if kind is _MESSAGE else {}
         return self._item_event(kind, f"{kind.text_event}.{stage}", **fields, **extra)
 
-    def _item_event(self, kind: _Kind, event_name: str, /, **fields: object) -> ServerSentEvent:
+    def _item_event(self, kind: _Kind, event_name: str, /, **fields: object) -> str:
         if kind.part_type:
             fields[f"{kind.parts_field}_index"] = 0
         return self._event(event_name, item_id=self._items[-1]["id"], output_index=len(self._items) - 1, **fields)
 
-    def _event(self, event_name: str, /, **fields: object) -> ServerSentEvent:
+    def _event(self, event_name: str, /, **fields: object) -> str:
         kind = f"response.{event_name}"
-        return event({"type": kind, "sequence_number": next(self._numbers), **fields}, kind)
+        number = fields.pop("sequence_number", None) or next(self._numbers)
+        return event({"type": kind, "sequence_number": number, **fields}, kind)
 
-    def keep_alive(self) -> ServerSentEvent:
+    def keep_alive(self) -> str:
         return self._event("in_progress", response=self._response("in_progress"))
 
     def finish(self) -> Events:

@@ -2,12 +2,11 @@
 
 import json
 import time
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
-
-from sse_starlette import ServerSentEvent
 
 from kapitsad.api.errors import ApiError
 from kapitsad.api.fields import Json
@@ -15,12 +14,31 @@ from kapitsad.api.job import Job
 from kapitsad.api.model import ServedModel
 from kapitsad.api.reply.pieces import End, Piece
 
-Events = Iterable[ServerSentEvent]
+Events = Iterable[str]
+"""Server-sent events, each with the blank line that ends it."""
+
+# ASCII only, since some clients split lines at U+2028 and its like.
+to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
-def event(data: Json, name: str | None = None) -> ServerSentEvent:
-    # ASCII only, since some clients split lines at U+2028 and its like.
-    return ServerSentEvent(json.dumps(data, separators=(",", ":")), event=name, sep="\n")
+def event(data: Json, name: str | None = None) -> str:
+    return f"event: {name}\ndata: {to_json(data)}\n\n" if name else f"data: {to_json(data)}\n\n"
+
+
+class EventForm:
+    """An event that is sent for every token, serialised once but for the values that change."""
+
+    BLANK = f"blank-{uuid.uuid4().hex}"
+    """Stands in the sample for each such value."""
+
+    def __init__(self, sample: str) -> None:
+        self._form = sample.replace("%", "%%").replace(f'"{self.BLANK}"', "%s")
+
+    def fill(self, text: str) -> str:
+        return self._form % to_json(text)
+
+    def fill_numbered(self, number: int, text: str) -> str:
+        return self._form % (number, to_json(text))
 
 
 @dataclass(frozen=True)
@@ -39,6 +57,10 @@ class Writer(ABC):
         self.created_s = int(time.time())
         self.ends: dict[int, End] = {}
 
+    @property
+    def has_ended(self) -> bool:
+        return len(self.ends) == len(self.job.requests)
+
     def start(self) -> Events:
         return ()
 
@@ -52,7 +74,7 @@ class Writer(ABC):
     def _write(self, index: int, piece: Piece) -> Events: ...
 
     @abstractmethod
-    def keep_alive(self) -> ServerSentEvent:
+    def keep_alive(self) -> str:
         """An event and never a comment, which some clients do not count as a sign of life."""
 
     @abstractmethod

@@ -7,12 +7,12 @@ from typing import Literal
 from kapitsad.scheduler.request import CycleTrace, Logprob, RequestStats
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Reasoning:
     text: str
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Text:
     text: str
 
@@ -22,7 +22,7 @@ class CallStart:
     name: str
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Arguments:
     """More of the open call's JSON."""
 
@@ -59,7 +59,7 @@ def coalesce(pieces: Iterable[Content]) -> list[Content]:
     joined: list[Content] = []
     for piece in pieces:
         last = joined[-1] if joined else None
-        if isinstance(piece, CallStart | CallEnd):
+        if isinstance(piece, (CallStart, CallEnd)):
             joined.append(piece)
         elif isinstance(last, type(piece)):
             joined[-1] = type(piece)(last.text + piece.text)

@@ -53,7 +53,13 @@ class Scanner:
 
         Whatever could be the start of a marker is held back, as is, with `trim`, the whitespace to drop before one.
         """
+        initials = {marker[0] for marker in markers}
         while True:
+            # Most tokens hold nothing that could start a marker, and are passed on without a search.
+            while not self.ended and initials.isdisjoint(self.buffer) and not (trim and self.buffer[-1:].isspace()):
+                text, self.buffer = self.buffer, ""
+                sink(text)
+                yield
             found = [(at + len(marker), at, marker) for marker in markers if (at := self.buffer.find(marker)) >= 0]
             if found:
                 end, start, marker = min(found)

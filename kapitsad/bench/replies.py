@@ -102,8 +102,9 @@ async def _compare_logits(ours: Sequence[Server], options: Mapping[str, Any]) ->
 async def _serving_modes(settings: Settings) -> AsyncIterator[tuple[list[Server], Mapping[str, str]]]:
     from kapitsad.api.app import create_app
     from kapitsad.api.config import ApiConfig
+    from kapitsad.api.http.server import http_server
     from kapitsad.models import loading
-    from kapitsad.process import daemon, port
+    from kapitsad.process import port
     from kapitsad.scheduler.device import Device
     from kapitsad.scheduler.engine import Engine
     from kapitsad.scheduler.report import Observer
@@ -121,7 +122,7 @@ async def _serving_modes(settings: Settings) -> AsyncIterator[tuple[list[Server]
     loaded, servers, running, tasks = loads[0], [], [], []
     for mode in MODES:
         engine = Engine(device, dataclasses.replace(loaded.config, speculation=mode, budget_file=None), Observer())
-        http, listener = daemon.http_server(create_app(engine, loaded.model, ApiConfig())), port.listen("127.0.0.1", 0)
+        http, listener = http_server(create_app(engine, loaded.model, ApiConfig())), port.listen("127.0.0.1", 0)
         servers.append(Server(mode, f"http://127.0.0.1:{listener.getsockname()[1]}"))
         running.append((engine, http))
         tasks += [asyncio.create_task(engine.run()), asyncio.create_task(http.serve([listener]))]

@@ -1,23 +1,21 @@
 """The daemon's life on the event loop: starting, serving, then draining or failing."""
 
 import asyncio
-import contextlib
 import faulthandler
 import math
 import os
 import signal
 import socket
 import time
-from collections.abc import Iterator
 
 import structlog
-import uvicorn
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kapitsad.api.app import create_app
 from kapitsad.api.config import ApiConfig
+from kapitsad.api.http.server import CLOSE_TIMEOUT_S, http_server
 from kapitsad.api.page import page_routes
 from kapitsad.config.settings import Settings
 from kapitsad.errors import Refused
@@ -33,7 +31,6 @@ from kapitsad.telemetry.monitor import Monitor
 EXIT_GRACE_S = SAVE_GRACE_S + 5
 """After the drain's deadline, for the pass under way and for saving."""
 _FAILED_LINGER_S = 1.0
-_CLOSE_TIMEOUT_S = 2
 _HEARTBEAT_S = 1
 
 log = structlog.get_logger()
@@ -59,7 +56,7 @@ class Daemon:
         """Returns the process's exit status."""
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._stop, number)
-        server = http_server(self)
+        server = http_server(self, self._settings.stall_timeout)
         http = asyncio.create_task(server.serve([self._listener]))
         http.add_done_callback(_exit_if_crashed)
         engine, device = await self._start()
@@ -73,7 +70,7 @@ class Daemon:
             status = 1
             await asyncio.sleep(_FAILED_LINGER_S)  # for a probe to read the failure
         server.should_exit = True
-        await asyncio.wait([http], timeout=_CLOSE_TIMEOUT_S + 1)
+        await asyncio.wait([http], timeout=CLOSE_TIMEOUT_S + 1)
         heartbeat.cancel()
         log.info("stopped", status=status)
         return status
@@ -137,22 +134,6 @@ class Daemon:
             await asyncio.sleep(_HEARTBEAT_S)
 
 
-def http_server(app: ASGIApp) -> uvicorn.Server:
-    config = uvicorn.Config(
-        app,
-        interface="asgi3",
-        lifespan="off",
-        ws="none",
-        log_config=None,
-        access_log=False,
-        server_header=False,
-        proxy_headers=False,
-        timeout_keep_alive=120,  # above clients' own, so that it is never we who close under a new request
-        timeout_graceful_shutdown=_CLOSE_TIMEOUT_S,
-    )
-    return _Server(config)
-
-
 def _exit_if_crashed(http: asyncio.Task[None]) -> None:
     if error := http.exception():
         log.error("the HTTP server failed", exc_info=error)
@@ -162,10 +143,3 @@ def _exit_if_crashed(http: asyncio.Task[None]) -> None:
 def _abandon_drain() -> None:
     log.error("the engine did not stop in time")
     os._exit(1)
-
-
-class _Server(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """The daemon takes the signals itself, so that health and metrics answer during a drain."""
-        yield

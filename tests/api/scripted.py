@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import httpx
-import uvicorn
 
 from kapitsad.api.app import create_app
 from kapitsad.api.config import ApiConfig
+from kapitsad.api.http.server import http_server
 from kapitsad.scheduler.request import CycleTrace, Failed, Finished, Logprob, RequestStats, Tokens
 
 
@@ -139,9 +139,9 @@ class Served:
 
 @contextmanager
 def serve(model, config=None, extra_routes=()):
-    engine, counted = ScriptedGenerator(model), []
-    app = create_app(engine, model, config or ApiConfig(), extra_routes, lambda *labels: counted.append(labels))
-    server = uvicorn.Server(uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=1))
+    engine, counted, config = ScriptedGenerator(model), [], config or ApiConfig()
+    app = create_app(engine, model, config, extra_routes, lambda *labels: counted.append(labels))
+    server = http_server(app, config.send_timeout_s)
     with socket.socket(proto=socket.IPPROTO_TCP) as listener:
         listener.bind(("127.0.0.1", 0))
         listener.listen()

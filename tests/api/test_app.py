@@ -89,6 +89,17 @@ def test_a_failure_is_reported_in_the_protocols_shape(served, path):
     assert "out of memory" in last.get("response", last)["error"]["message"]
 
 
+@every_api
+def test_a_reply_that_a_drain_cuts_off_asks_for_a_retry(served, path):
+    def drain(prompt):
+        served.engine.status = "draining"
+        return ["Half", Failed("the server is shutting down")]
+
+    served.engine.script = drain
+    response = served.post(path, BODIES[path])
+    assert response.status_code == 503 and int(response.headers["retry-after"]) > 0
+
+
 def test_both_sdks_raise_on_a_failure_mid_stream(served, openai_client, anthropic_client):
     served.engine.script = ["Half", Failed("out of memory")]
     for create in (openai_client.chat.completions.create, anthropic_client.messages.create):

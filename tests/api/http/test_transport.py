@@ -1,8 +1,9 @@
 import json
 import socket
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
+from structlog.testing import capture_logs
 
 from kapitsad.api.config import ApiConfig
 from tests.api.models import BODIES, HI, WRITE_SCHEMA, xml_call
@@ -46,14 +47,41 @@ def test_a_disconnect_during_prefill_closes_the_reply(served, path, stream):
     wait_for(lambda: [status for _, status in served.counted] == [200 if stream else 499])
 
 
-def test_a_client_that_stops_reading_is_dropped(impatient):
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_stops_reading_has_its_socket_closed_quietly(impatient, caplog, stream):
     impatient.engine.max_context_tokens, impatient.engine.tokens_per_cycle = 10**7, 200
-    impatient.engine.script = [[70] * 10**6]
-    body = {"messages": HI, "stream": True, "logprobs": True, "top_logprobs": 2}
-    with unread_request(impatient, "/v1/chat/completions", body):
-        wait_for(lambda: impatient.engine.last.outcome)
-        assert impatient.engine.last.outcome == "cancelled"
+    impatient.engine.script = [[70] * (10**6 if stream else 50_000)]
+    body = {"messages": HI, "stream": stream, "logprobs": True, "top_logprobs": 2}
+    with capture_logs() as logs, unread_request(impatient, "/v1/chat/completions", body) as client:
+        wait_for(lambda: logs and impatient.engine.last.outcome)
+        assert impatient.engine.last.outcome == ("cancelled" if stream else "stop")
         assert impatient.http.get("/health").status_code == 200
+        client.settimeout(30)
+        with suppress(ConnectionResetError):
+            while client.recv(2**20):
+                pass
+    assert [entry["event"] for entry in logs] == ["dropped a client that stopped reading"]
+    assert [record for record in caplog.records if record.levelname == "ERROR"] == []
+
+
+def test_a_long_whole_reply_is_sent_in_chunks_and_equals_its_stream(served):
+    served.engine.script, served.engine.tokens_per_cycle = [[70, 200, 71] * 700], 100
+    body = {**BODIES["/v1/chat/completions"], "n": 2, "logprobs": True, "top_logprobs": 2, "stream_options": None}
+    response = served.post("/v1/chat/completions", body)
+    assert response.headers["transfer-encoding"] == "chunked"
+    chunks = [event["choices"][0] for event in served.events("/v1/chat/completions", body)]
+    for choice in response.json()["choices"]:
+        scored = [chunk["logprobs"] for chunk in chunks if chunk["index"] == choice["index"] and chunk["logprobs"]]
+        assert choice["logprobs"]["content"] == [entry for part in scored for entry in part["content"]]
+        assert len(choice["logprobs"]["content"]) == 2100
+
+
+def test_a_stream_to_an_http_1_0_client_is_not_chunked(served):
+    data = json.dumps({"prompt": "a", "stream": True}).encode()
+    with socket.create_connection(("127.0.0.1", served.http.base_url.port), timeout=30) as client:
+        client.sendall(b"POST /v1/completions HTTP/1.0\r\nContent-Length: %d\r\n\r\n%b" % (len(data), data))
+        lines = client.makefile("rb").read().partition(b"\r\n\r\n")[2].split(b"\n\n")
+    assert len(lines) > 3 and all(line.startswith(b"data: ") for line in lines[:-1])
 
 
 def test_a_body_that_never_arrives_is_given_up_on(impatient):
