@@ -12,6 +12,7 @@ from anyio import to_thread
 from kapitsad.kernels.plan import Export, Free, Import, Plan
 from kapitsad.scheduler.device import Device
 from kapitsad.scheduler.memory.disk_store import DiskStore, remove
+from kapitsad.scheduler.memory.pieces import Piece
 from kapitsad.scheduler.memory.pool import Pool
 from kapitsad.scheduler.memory.prefix import Prefix
 from kapitsad.scheduler.seq import Seq
@@ -48,15 +49,34 @@ class DiskTier:
                 finally:
                     del self._pool.in_transit[seq_id]
                     self._wake()
+                await self._trim()
 
     async def _write(self, seq_id: int, prefix: Prefix) -> None:
-        arrays = (await self._device.verify(Plan([Export(seq_id)]))).exports[seq_id]
-        if path := await to_thread.run_sync(self._store.write, prefix, arrays, abandon_on_cancel=True):
-            for older_path, older in list(self._files.items()):
-                if older_path != path and older.is_replaced_by(prefix.tokens, prefix.turn):
-                    await to_thread.run_sync(remove, older_path)
-            self._files[path] = prefix
-            await self._trim()
+        """Export and write the pieces that the disk lacks, one at a time, since each may be a copy of device memory."""
+        footprint = self._device.info.footprint
+        checkpoints_bytes = len(prefix.checkpoints or ()) * footprint.checkpoint_bytes
+        if len(prefix.tokens) * footprint.token_bytes + checkpoints_bytes > self._store.limit_bytes:
+            return
+        for piece in await to_thread.run_sync(self._store.missing_pieces, prefix):
+            if not await self._write_piece(seq_id, prefix, piece):
+                return
+        path = await to_thread.run_sync(self._store.write_entry, prefix, abandon_on_cancel=True)
+        for older_path, older in list(self._files.items()):
+            if older_path != path and older.is_replaced_by(prefix.tokens, prefix.turn):
+                await to_thread.run_sync(remove, older_path)
+        self._files[path] = prefix
+
+    async def _write_piece(self, seq_id: int, prefix: Prefix, piece: Piece) -> bool:
+        """False if a request has taken the conversation over. It is then saved at its next pause."""
+        if not self._pool.is_at_rest(seq_id, prefix):
+            return False
+        arrays = (await self._device.verify(Plan([Export(seq_id, piece.tokens, piece.checkpoints)]))).exports[seq_id]
+        path = await to_thread.run_sync(self._store.write_piece, piece, arrays, abandon_on_cancel=True)
+        if not self._pool.is_at_rest(seq_id, prefix):
+            # An export may be a view of device memory, which that request may have overwritten meanwhile.
+            await to_thread.run_sync(remove, path)
+            return False
+        return True
 
     async def _trim(self) -> None:
         sizes = await to_thread.run_sync(self._store.trim)
@@ -68,7 +88,7 @@ class DiskTier:
             worthwhile = []
             for path, prefix in self._files.items():
                 saved_tokens = prefix.reusable_tokens(seq.tokens) - reusable_tokens
-                # A file is read whole and may evict others, so a shared system prompt alone seldom repays it.
+                # An entry is read whole and may evict others, so a shared system prompt alone seldom repays it.
                 if saved_tokens >= max(MIN_DISK_TOKENS // 2, len(prefix.tokens) // 8):
                     worthwhile.append((-saved_tokens, len(prefix.tokens), path))
             if worthwhile:
@@ -87,7 +107,7 @@ class DiskTier:
 
     async def _load(self, path: Path, seq_id: int, prefix: Prefix) -> None:
         try:
-            arrays = await to_thread.run_sync(self._store.read, path, abandon_on_cancel=True)
+            arrays = await to_thread.run_sync(self._store.read, path, prefix, abandon_on_cancel=True)
             if arrays is None:
                 self._files.pop(path, None)
                 return

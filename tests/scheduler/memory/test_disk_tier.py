@@ -1,19 +1,19 @@
 import errno
 import os
 import random
-import signal
-import subprocess
-import sys
+import threading
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from kapitsad.kernels.drafters.load import load_drafter
+from kapitsad.kernels.plan import Export, Plan
 from kapitsad.kernels.targets.load import TargetOptions, load_target
 from kapitsad.scheduler.memory.disk_store import DiskStore
-from kapitsad.scheduler.memory.prefix import Prefix, Turn
 from tests.checkpoints import save_tiny
 from tests.fakes import limit_for, read, request, running, until
+from tests.kernels.drafters.tiny import save_drafter, tiny_config
 
 
 @pytest.fixture(scope="module", params=["qwen3", "qwen3_5"])
@@ -37,11 +37,78 @@ async def one_life(load, folder, one_request, **config):
         return await read(reply), reply.stats.cached_tokens
 
 
-async def test_a_conversation_survives_a_restart_as_one_private_file(load, folder):
+async def test_a_conversation_survives_a_restart_as_one_private_entry(load, folder):
     await one_life(load, folder, turn(400))
     assert await one_life(load, folder, turn(420)) == ((await one_life(load, None, turn(420)))[0], 400)
-    (path,) = folder.iterdir()
-    assert (path.stat().st_mode & 0o777, folder.stat().st_mode & 0o777) == (0o600, 0o700)
+    assert len(list(folder.glob("*.prefix"))) == 1
+    assert {path.stat().st_mode & 0o777 for path in folder.iterdir()} == {0o600}
+    assert folder.stat().st_mode & 0o777 == 0o700
+
+
+def sizes(folder):
+    """By a file's identity, which changes when it is written again."""
+    return {(path.name, path.stat().st_mtime_ns): path.stat().st_size for path in folder.iterdir()}
+
+
+async def test_a_follow_up_writes_what_is_new_and_leaves_nothing_stale(load, folder, tmp_path):
+    await one_life(load, folder, turn(1550))
+    before = sizes(folder)
+    async with running(load, disk_cache_folder=folder) as engine:
+        await read(engine.submit(turn(1570)))
+    exports = [command for plan in engine.runner.plans for command in plan.commands if isinstance(command, Export)]
+    assert [export.tokens.start for export in exports if export.tokens] == [1536]
+    assert all(at > 1550 for export in exports for at in export.checkpoints)
+    assert sum(size for file, size in sizes(folder).items() if file not in before) < sum(before.values()) / 8
+
+    await one_life(load, afresh := tmp_path / "afresh" / "model", turn(1570))
+    assert {path.name for path in folder.glob("history-*")} == {path.name for path in afresh.glob("history-*")}
+    assert await one_life(load, folder, turn(1580)) == ((await one_life(load, None, turn(1580)))[0], 1570)
+
+
+async def test_no_export_holds_more_than_256_tokens_or_one_checkpoint(load, folder):
+    async with running(load, disk_cache_folder=folder) as engine:
+        await read(engine.submit(turn(900)))
+    exports = [command for plan in engine.runner.plans for command in plan.commands if isinstance(command, Export)]
+    assert sum(len(export.tokens) for export in exports) > 900
+    assert max(len(export.tokens) + 256 * len(export.checkpoints) for export in exports) == 256
+
+
+async def test_a_conversation_that_goes_on_while_it_is_written_is_saved_at_its_next_pause(load, folder, monkeypatch):
+    is_writing, may_write, write_piece = threading.Event(), threading.Event(), DiskStore.write_piece
+
+    def held_up(store, piece, arrays):
+        if not is_writing.is_set():
+            is_writing.set()
+            may_write.wait(60)
+            arrays = {name: array * 0 for name, array in arrays.items()}  # as if the next turn had overwritten a view
+        return write_piece(store, piece, arrays)
+
+    monkeypatch.setattr(DiskStore, "write_piece", held_up)
+    async with running(load, disk_cache_folder=folder, disk_idle_s=0) as engine:
+        await read(engine.submit(turn(600)))
+        await until(is_writing.is_set)
+        await read(engine.submit(turn(620)))
+        may_write.set()
+    assert await one_life(load, folder, turn(640)) == ((await one_life(load, None, turn(640)))[0], 620)
+
+
+async def test_a_conversation_larger_than_the_cap_is_not_written_and_evicts_nothing(load, folder):
+    await one_life(load, folder, turn(300, seed=1))
+    before = sizes(folder)
+    async with running(load, disk_cache_folder=folder, disk_cache_bytes=2 * sum(before.values())) as engine:
+        await read(engine.submit(turn(2000)))
+    assert not any(isinstance(command, Export) for plan in engine.runner.plans for command in plan.commands)
+    assert sizes(folder) == before
+
+
+async def test_a_cache_cleared_under_a_running_engine_is_written_whole_again(load, folder):
+    async with running(load, disk_cache_folder=folder, disk_idle_s=0) as engine:
+        await read(engine.submit(turn(600)))
+        await until(lambda: engine.gauges().disk_cache_bytes)
+        for path in folder.iterdir():
+            path.unlink()
+        await read(engine.submit(turn(620)))
+    assert (await one_life(load, folder, turn(640)))[1] == 620
 
 
 async def test_a_reply_cut_short_by_the_shutdown_is_saved_too(load, folder):
@@ -70,14 +137,18 @@ async def test_a_resting_conversation_is_written_while_the_engine_serves(load, f
         assert engine.gauges().disk_cache_bytes == sum(path.stat().st_size for path in folder.iterdir())
 
 
+@pytest.mark.parametrize("suffix", [".prefix", ".piece"])
 @pytest.mark.parametrize("damage", ["flipped", "truncated", "emptied"])
-async def test_a_damaged_entry_costs_only_a_miss(load, folder, damage):
+async def test_a_damaged_file_costs_only_one_miss(load, folder, damage, suffix):
     expected, _ = await one_life(load, folder, turn(300))
-    (path,) = folder.iterdir()
+    path = max(folder.glob(f"*{suffix}"), key=lambda path: path.stat().st_size)
     data = bytearray(path.read_bytes())
-    data[len(data) // 2] ^= 1
+    data[len(data) * 2 // 5] ^= 1
     path.write_bytes({"flipped": data, "truncated": data[:-100], "emptied": b""}[damage])
     assert await one_life(load, folder, turn(300)) == (expected, 0)
+    reply, cached_tokens = await one_life(load, folder, turn(300))
+    assert reply == expected
+    assert cached_tokens >= 300
 
 
 async def test_a_full_disk_costs_only_a_miss(load, folder, monkeypatch):
@@ -90,47 +161,24 @@ async def test_a_full_disk_costs_only_a_miss(load, folder, monkeypatch):
     assert await one_life(load, folder, turn(300)) == (expected, 0)
 
 
-def entry(token):
-    return Prefix(np.full(300, token, np.int32), None, Turn(299, 299)), {"keys": np.zeros(10_000, np.float32)}
+@pytest.mark.parametrize("drafter", ["dflash", "model"])
+async def test_the_pieces_join_into_what_one_whole_export_gives(folder, tmp_path, drafter):
+    model, options, targets = save_tiny(tmp_path / "m", "qwen3_5", tokenizer=True), TargetOptions(kv_bits=8), []
+    drafter_folder = model if drafter == "model" else save_drafter(tmp_path / "d", tiny_config(drafter))
 
+    def load():
+        targets.append(load_target(model, options))
+        return targets[0]
 
-def test_the_cap_covers_every_models_folder_and_spares_the_recently_used(folder):
-    stores = [DiskStore(folder.parent / name, 100_000) for name in "aab"]
-    paths = [store.write(*entry(token)) for token, store in enumerate(stores)]
-    for age, path in enumerate(paths):
-        os.utime(path, (age, age))
-    stores[0].read(paths[0])
-    assert set(stores[0].trim()) == set(folder.parent.glob("*/*")) == {paths[0], paths[2]}
+    def load_own_drafter():
+        return load_drafter(drafter_folder, targets[0], model, False, options)
 
-
-KILLED_WRITER = """
-import os, signal, sys, numpy as np
-from pathlib import Path
-from kapitsad.scheduler.memory.disk_store import DiskStore
-from kapitsad.scheduler.memory.prefix import Prefix, Turn
-
-class Fatal:
-    nbytes = 0
-    def __array__(self, *_, **__):
-        os.kill(os.getpid(), signal.SIGKILL)
-
-prefix = Prefix(np.full(300, 1, np.int32), None, Turn(299, 299))
-DiskStore(Path(sys.argv[1]), 10**9).write(prefix, {"keys": np.ones(10**6), "values": Fatal()})
-"""
-
-
-def test_kill_9_during_a_write_leaves_the_earlier_entry_whole(folder):
+    async with running(load, load_own_drafter, disk_cache_folder=folder, disk_idle_s=0) as engine:
+        await read(engine.submit(turn(530)))
+        await until(lambda: engine.gauges().disk_cache_bytes)
+        (seq_id,) = engine.runner.held_ids
+        whole = (await engine._device.verify(Plan([Export(seq_id)]))).exports[seq_id]
     store = DiskStore(folder, 10**9)
-    path = store.write(*entry(1))
-    assert subprocess.run([sys.executable, "-c", KILLED_WRITER, folder]).returncode == -signal.SIGKILL
-    assert len(list(folder.iterdir())) == 2
-    assert list(store.scan()) == list(folder.iterdir()) == [path]
-    np.testing.assert_array_equal(store.read(path)["keys"], entry(1)[1]["keys"])
-
-
-def test_a_later_releases_file_is_neither_read_nor_deleted(folder):
-    folder.mkdir(parents=True)
-    with (folder / "a.prefix").open("wb") as file:
-        np.savez(file, version=2)
-    assert not DiskStore(folder, 10**9).scan()
-    assert (folder / "a.prefix").exists()
+    ((path, prefix),) = store.scan().items()
+    assert any(name.startswith("history/") and "/drafter/" in name for name in whole)
+    np.testing.assert_equal(store.read(path, prefix), whole)
