@@ -1,6 +1,7 @@
 """One timed, streamed chat request, to any OpenAI-compatible server."""
 
 import json
+import threading
 import time
 import urllib.request
 from collections.abc import Mapping
@@ -30,12 +31,15 @@ class Sample:
     logprobs: list[dict[str, Any]] = field(default_factory=list)
 
 
-def ask(server: Server, prompt: str, options: Mapping[str, Any]) -> Sample:
+def ask(server: Server, prompt: str, options: Mapping[str, Any], start: threading.Barrier | None = None) -> Sample:
+    """`start` holds the request, and its clock, until the other clients are ready too."""
     body = {"messages": [{"role": "user", "content": prompt}], **options}
     body |= {"stream": True, "stream_options": {"include_usage": True}}
     body |= {"model": server.model} if server.model else {}
     url = server.url.rstrip("/").removesuffix("/v1") + "/v1/chat/completions"
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # a proxy would be timed too
+    if start:
+        start.wait()
     sample, started_s = Sample(), time.perf_counter()
     try:
         request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})

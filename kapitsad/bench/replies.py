@@ -10,96 +10,136 @@ import dataclasses
 import os
 import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from typing import Any, NoReturn
 
 from anyio import to_thread
 
 from kapitsad.bench import report
-from kapitsad.bench.client import Sample, Server, ask
-from kapitsad.bench.prompts import PROMPTS
+from kapitsad.bench.client import Sample, Server
+from kapitsad.bench.crowd import Crowd
+from kapitsad.bench.prompts import NUM_PROMPTS, PROMPTS
 from kapitsad.bench.report import Round
 from kapitsad.config import values
 from kapitsad.config.settings import Settings, add_flags, load_settings
 from kapitsad.errors import Refused
 from kapitsad.scheduler.config import Speculation
+from kapitsad.scheduler.report import CycleReport, Observer
 from kapitsad.telemetry import logs
 from kapitsad.telemetry.table import print_table
 
 MODES: tuple[Speculation, ...] = ("off", "chain", "tree")
 _CHECKED_ALTERNATIVES = 20
+_WARM_UP_TOKENS = 16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, ["model", "drafter", "quantize_drafter", "dtype", "kernels", "kv_bits", "batch", "rows"])
     parser.add_argument("--peer", action="append", default=[], metavar="URL", help="an OpenAI-compatible server")
     parser.add_argument("--peer-model", metavar="NAME", help="the model to ask peers for (default: none is named)")
-    parser.add_argument("--clients", type=int, nargs="+", choices=range(1, 5), default=[1, 4], help="default: 1 4")
-    parser.add_argument("--prompts", type=int, choices=range(1, 5), default=4, help="of each kind, for one client")
+    about = "default: all; tree is what `serve` does by default"
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES, help=about)
+    counts, about = range(1, NUM_PROMPTS + 1), f"requests at once, up to {NUM_PROMPTS} (default: 1 4)"
+    parser.add_argument("--clients", type=int, nargs="+", choices=counts, default=[1, 4], metavar="N", help=about)
+    about = f"of each kind, for one client, up to {NUM_PROMPTS} (default: 4)"
+    parser.add_argument("--prompts", type=int, choices=counts, default=4, metavar="N", help=about)
     parser.add_argument("--max-tokens", type=values.integer(2), default=128, metavar="N", help="default: 128")
     parser.add_argument("--repeats", type=values.integer(1), default=2, metavar="N", help="default: 2")
     parser.add_argument("--temperature", type=float, default=0.0, metavar="T", help="above 0, samples with a seed")
 
 
 def run(args: argparse.Namespace) -> NoReturn:
-    settings = dataclasses.replace(load_settings(args), speculation="tree", prefix_cache=False, log_level="warning")
+    modes = [mode for mode in MODES if mode in args.modes]
+    settings = dataclasses.replace(load_settings(args), speculation=modes[-1], prefix_cache=False, log_level="warning")
+    settings = dataclasses.replace(settings, max_batch=NUM_PROMPTS, max_queue=NUM_PROMPTS)  # no client waits its turn
     logs.configure(dataclasses.replace(settings, log_file=None))
-    asyncio.run(_bench(settings, args))
+    with closing(Crowd()) as crowd:
+        asyncio.run(_bench(settings, modes, crowd, args))
     sys.stdout.flush()
     os._exit(0)  # MLX's destructors must not run on a thread other than its own
 
 
-async def _bench(settings: Settings, args: argparse.Namespace) -> None:
+async def _bench(settings: Settings, modes: Sequence[Speculation], crowd: Crowd, args: argparse.Namespace) -> None:
     options = {"temperature": args.temperature, "max_tokens": args.max_tokens}
     options |= {"seed": 1} if args.temperature else {}
     peers = [Server(f"peer {number}", url, args.peer_model) for number, url in enumerate(args.peer, start=1)]
-    for peer in peers:
-        await _ask_all(peer, PROMPTS["prose"][:1], options | {"max_tokens": 8})
-    async with _serving_modes(settings) as (ours, about):
-        differences = await _compare_logits(ours, options)
-        servers, rounds = [*ours, *peers], list[Round]()
-        for repeat in range(args.repeats):
-            for clients in sorted(set(args.clients)):
-                for kind, prompts in PROMPTS.items():
-                    print(f"repeat {repeat + 1}: {kind}, {clients} at once", file=sys.stderr)
-                    batches = [prompts[:clients]] if clients > 1 else [[prompt] for prompt in prompts[: args.prompts]]
-                    samples: dict[Server, list[Sample]] = {server: [] for server in servers}
-                    for turn, batch in enumerate(batches, start=repeat):
-                        for server in servers[:: -1 if turn % 2 else 1]:  # so that drift favours nobody
-                            samples[server] += await _ask_all(server, batch, options)
-                    rounds += [Round(server.name, kind, clients, samples[server]) for server in servers]
+    await _warm_up(crowd, peers, args.clients, options)
+    batches = {mode: _LargestBatch() for mode in modes}
+    async with _serving_modes(settings, batches) as (ours, about):
+        differences = await _compare_logits(crowd, ours, options)
+        await _warm_up(crowd, ours, args.clients, options)
+        rounds = await _time_rounds(crowd, [*ours, *peers], options, args)
 
     print("Measured: " + ", ".join(f"{key} {value}" for key, value in about.items() if key != "speculation"))
     print("".join(f"{peer.name}: {peer.url}\n" for peer in peers))
-    print_table(report.table(rounds, peers[0].name if peers else "off"))
+    print_table(report.table(rounds, (peers or ours)[0].name))
     print()
-    for mode, (largest, margins) in differences.items():
+    for mode in modes:
         ratio = report.expectation_ratio(sample for one in rounds if one.server == mode for sample in one.samples)
-        parted = (
-            f"; replies parted at tokens whose log-probabilities differ by {', '.join(f'{m:.1e}' for m in margins)}"
-            if margins
-            else ""
-        )
-        print(f"{mode}: expected / written tokens {ratio:.3f}; largest logit difference from off {largest:.1e}{parted}")
+        line = f"{mode}: expected / written tokens {ratio:.3f}; at most {batches[mode].members} decoded together"
+        if mode in differences:
+            largest, margins = differences[mode]
+            line += f"; largest logit difference from {modes[0]} {largest:.1e}"
+            if margins:
+                line += "; replies parted at tokens whose log-probabilities differ by "
+                line += ", ".join(f"{margin:.1e}" for margin in margins)
+        print(line)
 
 
-async def _ask_all(server: Server, prompts: Sequence[str], options: Mapping[str, Any]) -> list[Sample]:
-    return await asyncio.gather(*(to_thread.run_sync(ask, server, prompt, options) for prompt in prompts))
+async def _time_rounds(
+    crowd: Crowd, servers: Sequence[Server], options: Mapping[str, Any], args: argparse.Namespace
+) -> list[Round]:
+    rounds = []
+    for repeat in range(args.repeats):
+        for clients in sorted(set(args.clients)):
+            for kind, prompts in PROMPTS.items():
+                print(f"repeat {repeat + 1}: {kind}, {clients} at once", file=sys.stderr)
+                batches = [prompts[:clients]] if clients > 1 else [[prompt] for prompt in prompts[: args.prompts]]
+                samples: dict[Server, list[Sample]] = {server: [] for server in servers}
+                for turn, batch in enumerate(batches, start=repeat):
+                    for server in servers[:: -1 if turn % 2 else 1]:  # so that drift favours nobody
+                        samples[server] += await _ask_all(crowd, server, batch, options)
+                rounds += [Round(server.name, kind, clients, samples[server]) for server in servers]
+    return rounds
 
 
-async def _compare_logits(ours: Sequence[Server], options: Mapping[str, Any]) -> dict[str, tuple[float, list[float]]]:
-    """Untimed, since log-probabilities cost time. It is also the warm-up."""
+async def _ask_all(crowd: Crowd, server: Server, prompts: Sequence[str], options: Mapping[str, Any]) -> list[Sample]:
+    return await to_thread.run_sync(crowd.ask, server, prompts, options, abandon_on_cancel=True)
+
+
+async def _warm_up(crowd: Crowd, servers: Sequence[Server], counts: Sequence[int], options: Mapping[str, Any]) -> None:
+    """A batch of a new size may compile kernels, which the first server to meet it would otherwise be charged for."""
+    for server in servers:
+        for clients in sorted(set(counts)):
+            await _ask_all(crowd, server, PROMPTS["prose"][:clients], {**options, "max_tokens": _WARM_UP_TOKENS})
+
+
+async def _compare_logits(
+    crowd: Crowd, ours: Sequence[Server], options: Mapping[str, Any]
+) -> dict[str, tuple[float, list[float]]]:
+    """Each later mode against the first. Untimed, since log-probabilities cost time."""
     options = {**options, "logprobs": True, "top_logprobs": _CHECKED_ALTERNATIVES}
     gaps: dict[str, list[tuple[float, float | None]]] = {server.name: [] for server in ours[1:]}
     for prompts in reversed(PROMPTS.values()):
-        plain, *others = [(await _ask_all(server, prompts[:1], options))[0] for server in ours]
+        plain, *others = [(await _ask_all(crowd, server, prompts[:1], options))[0] for server in ours]
         for name, other in zip(gaps, others, strict=True):
             gaps[name].append(report.logit_difference(plain, other))
     return {name: (max(g for g, _ in found), [m for _, m in found if m is not None]) for name, found in gaps.items()}
 
 
+class _LargestBatch(Observer):
+    """Shows whether the clients really were served at once, which too little memory could prevent."""
+
+    members = 0
+
+    def cycle(self, report: CycleReport) -> None:
+        self.members = max(self.members, len(report.member_rows))
+
+
 @asynccontextmanager
-async def _serving_modes(settings: Settings) -> AsyncIterator[tuple[list[Server], Mapping[str, str]]]:
+async def _serving_modes(
+    settings: Settings, observers: Mapping[Speculation, Observer]
+) -> AsyncIterator[tuple[list[Server], Mapping[str, str]]]:
     from kapitsad.api.app import create_app
     from kapitsad.api.config import ApiConfig
     from kapitsad.api.http.server import http_server
@@ -107,7 +147,6 @@ async def _serving_modes(settings: Settings) -> AsyncIterator[tuple[list[Server]
     from kapitsad.process import port
     from kapitsad.scheduler.device import Device
     from kapitsad.scheduler.engine import Engine
-    from kapitsad.scheduler.report import Observer
 
     loads: list[loading.Loaded] = []
 
@@ -120,8 +159,8 @@ async def _serving_modes(settings: Settings) -> AsyncIterator[tuple[list[Server]
     except Exception as error:
         raise Refused(str(error) or repr(error)) from error
     loaded, servers, running, tasks = loads[0], [], [], []
-    for mode in MODES:
-        engine = Engine(device, dataclasses.replace(loaded.config, speculation=mode, budget_file=None), Observer())
+    for mode, observer in observers.items():
+        engine = Engine(device, dataclasses.replace(loaded.config, speculation=mode, budget_file=None), observer)
         http, listener = http_server(create_app(engine, loaded.model, ApiConfig())), port.listen("127.0.0.1", 0)
         servers.append(Server(mode, f"http://127.0.0.1:{listener.getsockname()[1]}"))
         running.append((engine, http))

@@ -10,7 +10,7 @@ from kapitsad.bench.client import Sample
 
 @dataclass(frozen=True)
 class Round:
-    """One server's replies to one kind's prompts."""
+    """One server's replies to the first few of one kind's prompts, in their order."""
 
     server: str
     kind: str
@@ -27,16 +27,22 @@ class Round:
 
 
 def table(rounds: Sequence[Round], baseline: str) -> list[list[str]]:
-    """Each figure is the mean over the repeats, with half their range. Replies are compared with the first round's."""
+    """Each figure is the mean over the repeats, with half their range.
+
+    The first reply to a prompt is what all later ones are compared with, and is itself left out of the count.
+    """
     groups: dict[tuple[int, str, str], list[Round]] = {}
+    first_replies: dict[tuple[str, int], Sample] = {}
     for one in rounds:
         groups.setdefault((one.clients, one.kind, one.server), []).append(one)
+        for index, sample in enumerate(one.samples):
+            first_replies.setdefault((one.kind, index), sample)
     header = ["clients", "prompts", "server", "tok/s", f"× {baseline}", "tok/cycle", "expected", "rows", "ms/cycle"]
     lines = [[*header, "first token s", "total s", "identical"]]
     for (clients, kind, server), group in sorted(groups.items(), key=lambda item: item[0][:2]):
         samples = [sample for one in group for sample in one.samples]
-        plain = next(one for one in rounds if one.kind == kind)
-        same = sum(a.text == b.text for one in group for a, b in zip(one.samples, plain.samples, strict=False))
+        pairs = [(sample, first_replies[kind, index]) for one in group for index, sample in enumerate(one.samples)]
+        matches = [sample.text == first.text for sample, first in pairs if sample is not first]
         speedup = mean(r.tokens_per_s for r in group) / mean(r.tokens_per_s for r in groups[clients, kind, baseline])
         lines.append(
             [
@@ -44,7 +50,7 @@ def table(rounds: Sequence[Round], baseline: str) -> list[list[str]]:
                 *_cycle_cells(samples),
                 _spread(group, lambda r: mean(s.first_token_s for s in r.samples)),
                 _spread(group, lambda r: mean(s.total_s for s in r.samples)),
-                f"{same}/{len(samples)}",
+                f"{sum(matches)}/{len(matches)}" if matches else "-",
             ]
         )
     return lines

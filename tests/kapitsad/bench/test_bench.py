@@ -1,9 +1,16 @@
+import json
 import subprocess
+import threading
+import urllib.request
+from contextlib import closing
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from kapitsad.bench import report
-from kapitsad.bench.client import Sample, Server, ask
+from kapitsad.bench.client import Sample, Server
+from kapitsad.bench.crowd import Crowd
+from kapitsad.bench.prompts import PROMPTS
 from kapitsad.errors import Refused
 from tests.checkpoints import save_tiny
 from tests.serving import KAPITSAD, clean_environment, serving
@@ -18,14 +25,57 @@ def test_it_measures_every_mode_and_a_peer(tmp_path):
     assert done.returncode == 0, done.stderr
     lines = [line.split() for line in done.stdout.splitlines() if line[:1] in ("1", "4")]
     assert len({tuple(line[:3]) for line in lines}) == 2 * 3 * 4
-    assert {line[-1] for line in lines if line[0] == "1"} == {"1/1"}
+    assert {line[-1] for line in lines if line[2] == "off"} == {"-", "1/1"}
+    assert {line[-1] for line in lines if line[2] != "off"} == {"1/1", "4/4"}
     assert "tree: expected / written tokens" in done.stdout
     assert not list((tmp_path / "home").rglob("budgets/*"))
 
 
+def test_sixteen_clients_decode_together_in_the_chosen_modes_whatever_the_settings_say(tmp_path):
+    folder = save_tiny(tmp_path / "model", "qwen3", tokenizer=True)
+    flags = ["--model", folder, "--modes", "tree", "off", "--clients", "16", "--max-tokens", "24", "--repeats", "1"]
+    environment = clean_environment(tmp_path / "home", KAPITSAD_MAX_BATCH="2")
+    done = subprocess.run([*KAPITSAD, "bench", *flags], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    lines = [line.split() for line in done.stdout.splitlines() if line.startswith("16")]
+    assert [(line[2], line[-1]) for line in lines] == [("off", "-"), ("tree", "16/16")] * 3
+    assert done.stdout.count("at most 16 decoded together") == 2
+
+
+def test_every_client_has_a_prompt_of_its_own():
+    assert [len(set(prompts)) for prompts in PROMPTS.values()] == [16] * 3
+
+
+def test_a_crowd_asks_all_at_once_and_from_another_process(monkeypatch):
+    everyone = threading.Barrier(16, timeout=30)
+
+    class Echo(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            everyone.wait()
+            chunk = {"choices": [{"delta": body["messages"][0]}], "usage": {"completion_tokens": 1}}
+            self.wfile.write(f"HTTP/1.0 200 OK\r\n\r\ndata: {json.dumps(chunk)}\n\n".encode())
+
+    monkeypatch.setattr(ThreadingHTTPServer, "request_queue_size", 16)
+    monkeypatch.delattr(urllib.request, "build_opener")  # so no client can run in this process
+    with ThreadingHTTPServer(("127.0.0.1", 0), Echo) as server, closing(Crowd()) as crowd:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        samples = crowd.ask(Server("echo", f"http://127.0.0.1:{server.server_port}"), PROMPTS["code"], {})
+        server.shutdown()
+    assert tuple(sample.text for sample in samples) == PROMPTS["code"]
+
+
 def test_a_peer_that_is_down_is_named(unused_tcp_port):
-    with pytest.raises(Refused, match="peer 1 did not answer"):
-        ask(Server("peer 1", f"http://127.0.0.1:{unused_tcp_port}/v1"), "hi", {})
+    with closing(Crowd()) as crowd, pytest.raises(Refused, match="peer 1 did not answer"):
+        crowd.ask(Server("peer 1", f"http://127.0.0.1:{unused_tcp_port}/v1"), ["hi", "ho"], {})
+
+
+def test_a_reply_is_compared_with_the_first_to_its_prompt_whichever_round_gave_that():
+    def replies(server, clients, texts):
+        return report.Round(server, "code", clients, [Sample(text, 2, 1.0, 2.0) for text in texts])
+
+    rounds = [replies("off", 1, "ab"), replies("tree", 1, "ab"), replies("off", 4, "abcd"), replies("tree", 4, "abcX")]
+    assert [line[-1] for line in report.table(rounds, "off")[1:]] == ["-", "2/2", "2/2", "3/4"]
 
 
 def test_the_table_gives_rates_spread_and_differing_replies():
