@@ -14,9 +14,14 @@ from pathlib import Path
 KAPITSAD = (sys.executable, "-m", "kapitsad")
 
 
+def is_setting(variable):
+    """The choice of device is not one: it holds for the tests and all that they start."""
+    return variable.startswith(("KAPITSAD_", "NI_KFLASH")) and variable != "KAPITSAD_DEVICE"
+
+
 def clean_environment(home, **variables):
     """This process's environment, without the settings of whoever runs the tests."""
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(("KAPITSAD_", "NI_KFLASH"))}
+    kept = {name: value for name, value in os.environ.items() if not is_setting(name)}
     return {**kept, "KAPITSAD_HOME": str(home), **variables}
 
 

@@ -33,6 +33,10 @@ jobs:
           path: ~/.cache/huggingface/hub
           key: smollm2-135m-${{ runner.os }}
       - run: bash .ci/run
-      - name: Check that the tests ran on Metal
+        env:
+          # The Mac runner's GPU is paravirtual, and may not run all of MLX.
+          KAPITSAD_DEVICE: cpu
+      - name: Test the fast kernels on Metal
         if: ${{ !cancelled() && runner.os == 'macOS' }}
-        run: .venv/bin/kapitsad doctor | tee /dev/stderr | grep -i 'device.*metal'
+        timeout-minutes: 10
+        run: bash .ci/kernels

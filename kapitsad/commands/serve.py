@@ -16,6 +16,7 @@ import structlog
 from kapitsad import __version__
 from kapitsad.config.settings import Settings, add_flags, load_settings, stray_variables
 from kapitsad.errors import Refused
+from kapitsad.kernels.backend import keep_wired_memory_resident
 from kapitsad.process.port import listen
 from kapitsad.telemetry import logs
 
@@ -61,6 +62,8 @@ def _allow_more_connections() -> None:
 def _serve(settings: Settings) -> int:
     for warning in stray_variables():
         log.warning(warning)
+    if settings.wire:
+        keep_wired_memory_resident()
     cluster = None
     if "MLX_RANK" in os.environ:
         from kapitsad.process.cluster import join

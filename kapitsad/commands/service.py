@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import plistlib
 import sys
 import time
@@ -52,7 +53,7 @@ def _install(args: argparse.Namespace) -> None:
         flags["api_key_file"] = key_file
     if settings.log_file is None:
         flags["log_file"] = home.logs() / "kapitsad.log"
-    on_gpu = sys.platform == "darwin"
+    on_gpu = sys.platform == "darwin" and os.getenv("KAPITSAD_DEVICE") != "cpu"
     choice = catalogue.choose(settings.model, settings.drafter, on_gpu=on_gpu)
     for name, source in (("model", choice.target), ("drafter", choice.drafter)):
         if name in flags and isinstance(source, Path):

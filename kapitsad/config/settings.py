@@ -158,7 +158,7 @@ def overrides(args: argparse.Namespace | None, environ: Mapping[str, str] = os.e
 
 def stray_variables(environ: Mapping[str, str] = os.environ) -> list[str]:
     """A warning for each KAPITSAD_* variable that is no setting. Other programs may own one, so it is no error."""
-    known = [_PREFIX + name.upper() for name in (*FIELDS, "home")]
+    known = [_PREFIX + name.upper() for name in (*FIELDS, "home", "device")]
     strays = sorted(name for name in environ if name.startswith(_PREFIX) and name not in known)
     return [f"{name} is not a setting; did you mean {_nearest(name, known)}?" for name in strays]
 

@@ -7,12 +7,14 @@ from pathlib import Path
 
 from kapitsad.config.values import describe_size
 from kapitsad.errors import Refused
-from kapitsad.kernels.backend import Backend, prepare
+from kapitsad.kernels.backend import Backend, UnknownDevice, is_cpu_forced, prepare
 
 
 def start_mlx() -> Backend:
     try:
         return prepare()
+    except UnknownDevice as error:
+        raise Refused(str(error)) from None
     except ImportError as error:
         remedy = "install NVIDIA's driver, or kapitsad without [cuda]" if "libcuda" in str(error) else "reinstall it"
         raise Refused(f"MLX cannot be loaded: {error}; {remedy}") from error
@@ -29,7 +31,7 @@ def backend_warnings(backend: Backend, memory_limit_bytes: int | None) -> Iterat
     if (memory_limit_bytes or 0) > backend.memory_bytes:
         safe = describe_size(backend.memory_bytes)
         yield f"the memory limit is above the {safe} that this device can safely hold; lower --memory-limit"
-    if backend.kind != "cpu":
+    if backend.kind != "cpu" or is_cpu_forced():
         return
     for package in (found for name in ("mlx-cuda-12", "mlx-cuda-13") for found in distributions(name=name)):
         # MLX's CPU and CUDA packages both own this file, and the one installed last wins.

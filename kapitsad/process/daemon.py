@@ -21,6 +21,7 @@ from kapitsad.config.settings import Settings
 from kapitsad.errors import Refused
 from kapitsad.kernels.plan import PlanRunner
 from kapitsad.models import loading
+from kapitsad.process.awake import keep_awake
 from kapitsad.process.cluster import Cluster
 from kapitsad.scheduler.device import Device
 from kapitsad.scheduler.engine import SAVE_GRACE_S, Engine, EngineFailed
@@ -62,6 +63,7 @@ class Daemon:
         engine, device = await self._start()
         self._engine = engine
         heartbeat = asyncio.create_task(self._heartbeat())
+        awake = asyncio.create_task(keep_awake(lambda: _has_requests(engine)))
         status = 0
         try:
             await (self._cluster.lead(engine, device, self._settings) if self._cluster else engine.run())
@@ -69,6 +71,7 @@ class Daemon:
             log.error("the engine failed", reason=str(error), exc_info=error.__cause__)
             status = 1
             await asyncio.sleep(_FAILED_LINGER_S)  # for a probe to read the failure
+        awake.cancel()
         server.should_exit = True
         await asyncio.wait([http], timeout=CLOSE_TIMEOUT_S + 1)
         heartbeat.cancel()
@@ -132,6 +135,11 @@ class Daemon:
         while True:
             signal.alarm(math.ceil(self._settings.hang_timeout) + 3 * _HEARTBEAT_S)  # later than the engine's watch
             await asyncio.sleep(_HEARTBEAT_S)
+
+
+def _has_requests(engine: Engine) -> bool:
+    gauges = engine.gauges()
+    return bool(gauges.running or gauges.waiting)
 
 
 def _exit_if_crashed(http: asyncio.Task[None]) -> None:

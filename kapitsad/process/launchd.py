@@ -24,7 +24,7 @@ Plist = dict[str, Any]
 
 # launchd reads no shell profile. These say where models are kept; tokens and proxies may be secret, and stay out.
 _CARRIED_PATHS = ("HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME", "SSL_CERT_FILE")
-_CARRIED_SWITCHES = ("HF_HUB_OFFLINE",)
+_CARRIED_SWITCHES = ("HF_HUB_OFFLINE", "KAPITSAD_DEVICE")
 _EXIT_MARGIN_S = 5
 _GUARDED_FOLDERS = ("Desktop", "Documents", "Downloads")
 

@@ -3,12 +3,13 @@ import os
 import pytest
 
 from kapitsad.cli import main
+from tests.serving import is_setting
 
 
 @pytest.fixture
 def home(tmp_path, monkeypatch):
     """An empty KAPITSAD_HOME of a user with no settings."""
-    for name in [name for name in os.environ if name.startswith(("KAPITSAD_", "NI_KFLASH"))]:
+    for name in list(filter(is_setting, os.environ)):
         monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("KAPITSAD_HOME", str(tmp_path / "state"))

@@ -120,5 +120,9 @@ def test_a_cuda_package_that_is_not_in_use_gets_a_remedy(tmp_path, monkeypatch, 
     (record / "METADATA").write_text("Name: mlx-cuda-13\nVersion: 0.32.5\n")
     (record / "RECORD").write_text("libmlx.so,,4\n")
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
-    [warning] = backend_warnings(dataclasses.replace(prepare(), kind="cpu", warnings=()), None)
+    backend = dataclasses.replace(prepare(), kind="cpu", warnings=())
+    monkeypatch.setenv("KAPITSAD_DEVICE", "cpu")
+    assert not list(backend_warnings(backend, None))
+    monkeypatch.delenv("KAPITSAD_DEVICE")
+    [warning] = backend_warnings(backend, None)
     assert remedy in warning

@@ -49,7 +49,8 @@ def by_plist(home):
     text = (FIXTURES / "local.kapitsad.plist").read_text().replace("8123", str(free_port()))
     text = text.replace("/Users/YOU/python", sys.executable).replace("/Users/YOU", str(home.parent))
     plist = plistlib.loads(text.encode())
-    backend = {name: value for name, value in os.environ.items() if name.startswith(("MLX_", "CUDA_", "LD_"))}
+    prefixes = ("KAPITSAD_DEVICE", "MLX_", "CUDA_", "LD_")  # so that it computes as this process does
+    backend = {name: value for name, value in os.environ.items() if name.startswith(prefixes)}
     environment = plist["EnvironmentVariables"] | THIS_CHECKOUT | backend
     (log := home / "logs" / "kapitsad.log").touch()
     with subprocess.Popen(plist["ProgramArguments"], env=environment, cwd="/") as process:

@@ -149,3 +149,31 @@ async def test_connections_send_each_token_at_once():
             writer = await accepted
             assert writer.get_extra_info("socket").getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
             writer.close()
+
+
+def test_an_unknown_device_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("KAPITSAD_DEVICE", "tpu")
+    output = refusal(tmp_path, "--port", 0, "--model", tmp_path / "absent")
+    assert "KAPITSAD_DEVICE: expected auto or cpu" in output
+    assert "not a setting" not in output
+
+
+AS_A_MAC = """
+import os, sys
+from kapitsad.cli import main
+from kapitsad.process import cluster
+
+def report():
+    print("mlx.core" in sys.modules, os.getenv("MLX_METAL_RESIDENCY_REFRESH_INTERVAL_MS"), flush=True)
+    os._exit(0)
+
+sys.platform, cluster.join = "darwin", report
+main(sys.argv[1:])
+"""
+
+
+@pytest.mark.parametrize(("wire", "interval_ms"), [("on", "1000"), ("off", "None")])
+def test_wired_weights_are_kept_resident_from_before_even_a_cluster_starts_mlx(tmp_path, wire, interval_ms):
+    command = [sys.executable, "-c", AS_A_MAC, "serve", "--wire", wire]
+    output = subprocess.check_output(command, env=clean_environment(tmp_path, MLX_RANK="0"), text=True)
+    assert output.split() == ["False", interval_ms]
