@@ -23,7 +23,7 @@ from kapitsad.bench.report import Round
 from kapitsad.config import values
 from kapitsad.config.settings import Settings, add_flags, load_settings
 from kapitsad.errors import Refused
-from kapitsad.kernels.backend import keep_wired_memory_resident
+from kapitsad.models.machine import claim_process
 from kapitsad.scheduler.config import Speculation
 from kapitsad.scheduler.report import CycleReport, Observer
 from kapitsad.telemetry import logs
@@ -54,8 +54,7 @@ def run(args: argparse.Namespace) -> NoReturn:
     settings = dataclasses.replace(load_settings(args), speculation=modes[-1], prefix_cache=False, log_level="warning")
     settings = dataclasses.replace(settings, max_batch=NUM_PROMPTS, max_queue=NUM_PROMPTS)  # no client waits its turn
     logs.configure(dataclasses.replace(settings, log_file=None))
-    if settings.wire:
-        keep_wired_memory_resident()
+    claim_process(settings.wire)
     with closing(Crowd()) as crowd:
         asyncio.run(_bench(settings, modes, crowd, args))
     sys.stdout.flush()

@@ -16,7 +16,7 @@ import structlog
 from kapitsad import __version__
 from kapitsad.config.settings import Settings, add_flags, load_settings, stray_variables
 from kapitsad.errors import Refused
-from kapitsad.kernels.backend import keep_wired_memory_resident
+from kapitsad.models.machine import claim_process
 from kapitsad.process.port import listen
 from kapitsad.telemetry import logs
 
@@ -62,8 +62,7 @@ def _allow_more_connections() -> None:
 def _serve(settings: Settings) -> int:
     for warning in stray_variables():
         log.warning(warning)
-    if settings.wire:
-        keep_wired_memory_resident()
+    claim_process(settings.wire)
     cluster = None
     if "MLX_RANK" in os.environ:
         from kapitsad.process.cluster import join

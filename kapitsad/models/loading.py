@@ -1,6 +1,7 @@
 """From settings to a loaded model and the engine's configuration. All of it runs on the thread that owns MLX."""
 
 import contextlib
+import gc
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -65,7 +66,7 @@ def find(settings: Settings, ring: "Ring | None") -> tuple[Backend, catalogue.Re
 
 def load(settings: Settings, ring: "Ring | None" = None) -> Loaded:
     backend, found = find(settings, ring)
-    with _step("loading the tokenizer", model=found.name):
+    with _step("loading the tokenizer", model=found.name), _without_garbage_collection():
         model = load_served_model(found.target_folder, found.name, found.sampling)
     log.info("sampling defaults", **{name: getattr(model.sampling, name) for name in _LOGGED_SAMPLING})
     runner = load_runner(settings, found, ring)
@@ -167,6 +168,19 @@ def _what_is_off(settings: Settings, found: catalogue.Resolved, runner: PlanRunn
         yield "the prefix cache, in memory and on disk: the prefix_cache setting is off"
     elif not settings.disk_cache:
         yield "the disk cache: the disk_cache setting is off"
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A large vocabulary is parsed into a million objects, which the collector would search again and again in vain.
+
+    Weights are not loaded so, since garbage could then hold on to device memory.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 @contextlib.contextmanager

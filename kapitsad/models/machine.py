@@ -1,4 +1,4 @@
-"""What this machine can hold, and whether MLX is installed so as to use it."""
+"""Starting MLX on this machine, what the machine can hold, and whether MLX is installed so as to use it."""
 
 import sys
 from collections.abc import Iterator
@@ -7,7 +7,16 @@ from pathlib import Path
 
 from kapitsad.config.values import describe_size
 from kapitsad.errors import Refused
-from kapitsad.kernels.backend import Backend, UnknownDevice, is_cpu_forced, prepare
+from kapitsad.kernels.backend import Backend, UnknownDevice, is_cpu_forced, keep_wired_memory_resident, prepare
+
+
+def claim_process(wire: bool) -> None:
+    """For a command that serves until its process ends. Call it before MLX or transformers is imported."""
+    if wire:
+        keep_wired_memory_resident()
+    # Wherever PyTorch is installed, transformers spends seconds on importing it, though a tokenizer has no use for it.
+    # None makes Python report a module as absent.
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
 
 def start_mlx() -> Backend:

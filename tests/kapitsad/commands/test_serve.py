@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import os
 import signal
 import socket
 import stat
@@ -177,3 +178,13 @@ def test_wired_weights_are_kept_resident_from_before_even_a_cluster_starts_mlx(t
     command = [sys.executable, "-c", AS_A_MAC, "serve", "--wire", wire]
     output = subprocess.check_output(command, env=clean_environment(tmp_path, MLX_RANK="0"), text=True)
     assert output.split() == ["False", interval_ms]
+
+
+def test_an_installed_pytorch_is_never_imported(tiny, tmp_path, monkeypatch):
+    (tmp_path / "torch.py").write_text("import os; os._exit(3)")
+    (tmp_path / "torch-2.9.0.dist-info").mkdir()
+    (tmp_path / "torch-2.9.0.dist-info" / "METADATA").write_text("Name: torch\nVersion: 2.9.0\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with serving(tiny) as daemon:
+        body = {"messages": [{"role": "user", "content": "Hello."}], "max_tokens": 1}
+        assert httpx.post(f"{daemon.url}/v1/chat/completions", json=body, timeout=60).status_code == 200

@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import shutil
 
 import pytest
@@ -98,3 +99,13 @@ def test_a_qwen_folder_without_sampling_defaults_samples_and_logs_it(home, tmp_p
     lines = start_up_log(save_tiny(tmp_path / "qwen", "qwen3_5", tokenizer=True))
     [line] = (line for line in lines if line["event"] == "sampling defaults")
     assert (line["temperature"], line["top_p"], line["top_k"]) == (0.6, 0.95, 20)
+
+
+def test_garbage_collection_is_off_only_while_the_tokenizer_loads_even_if_that_fails(home, tiny, monkeypatch):
+    def fail(*arguments):
+        raise ValueError(f"collecting: {gc.isenabled()}")
+
+    monkeypatch.setattr(loading, "load_served_model", fail)
+    with pytest.raises(ValueError, match="collecting: False"):
+        stored_at(tiny)
+    assert gc.isenabled()
