@@ -113,6 +113,7 @@ class DraftPlan:
 @dataclass(frozen=True)
 class DraftResult:
     lattices: Sequence[Lattice]
+    """One for each request, or none at all once the drafter has failed."""
     elapsed_ms: float
 
 

@@ -8,6 +8,7 @@ import mlx.core as mx
 
 from kapitsad.kernels import plan as p
 from kapitsad.kernels.drafters.base import Drafter
+from kapitsad.kernels.drafters.guard import GuardedDrafter
 from kapitsad.kernels.sampling.picks import PendingPicks, PickedRows
 from kapitsad.kernels.sequence import DeviceSequence
 from kapitsad.kernels.targets.base import Rows, Target
@@ -27,7 +28,7 @@ class Flight:
 
 class Runner:
     def __init__(self, target: Target, drafter: Drafter | None = None) -> None:
-        self._target, self._drafter = target, drafter
+        self._target, self._drafter = target, GuardedDrafter(drafter) if drafter else None
         self._sequences: dict[int, DeviceSequence] = {}
         self._scratch_bytes: int | None = None
         footprints = [astuple(model.footprint) for model in (target, drafter) if model]
@@ -138,6 +139,8 @@ class Runner:
                     sequences.pop(seq_id, None)
                 case p.Export(seq_id, span, checkpoints):
                     exports[seq_id] = sequences[seq_id].export(span, checkpoints)
+                    if self._drafter and self._drafter.has_failed:
+                        raise RuntimeError("the drafter has failed, and a later start would need its state")
                 case p.Import(seq_id, tokens, arrays):
                     sequences[seq_id] = DeviceSequence.imported(self._target, self._drafter, tokens, arrays)
             if command.seq_id in sequences:
