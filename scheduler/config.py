@@ -15,13 +15,15 @@ class EngineConfig:
     """What streams that decode together verify, when `speculation` is tree."""
     rows: tuple[int, ...] = DEFAULT_ROWS
     """The row counts that the budget may choose from."""
+    forced_rows: int | None = None
+    """For benchmarks: every cycle drafts, each member verifies this many rows, and calibration's fits are not used."""
     max_batch: int = 16
     max_queue: int = 256
     max_context_tokens: int | None = None
     memory_limit_bytes: int | None = None
     """For weights, live sequences, caches and scratch together."""
-    prefill_slice_ms: float = 250.0
-    """How long a pass that reads prompts should take. It is stretched for a model too slow to work well within it."""
+    prefill_slice_ms: float | None = None
+    """The longest that a pass which reads prompts should take. Without it, the engine chooses."""
     stall_timeout_s: float = 120.0
     """A client that leaves its stream full for this long is dropped."""
     hang_timeout_s: float = 600.0

@@ -1,59 +1,46 @@
-"""The one thread that owns MLX. Calls run in the order in which they were made."""
+"""The one thread that owns MLX. Calls run in the order in which they were made, and none leaves a pass in flight."""
 
 import asyncio
 import itertools
-import queue
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
-from kapitsad.kernels.plan import DraftPlan, DraftResult, Plan, PlanRunner, Result, RunnerInfo, verify
+from kapitsad.kernels.plan import Plan, PlanRunner, Result, RunnerInfo, verify
+from kapitsad.scheduler.worker import Worker
 
 _T = TypeVar("_T")
 
 
 class Device:
     info: RunnerInfo
-    _runner: PlanRunner
+    runner: PlanRunner
+    """Only a function that was given to `call` may use it."""
 
     def __init__(self) -> None:
         self.seq_ids = itertools.count()
-        self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
-        # Not an executor, whose threads are joined at exit: a hung pass must not keep the process alive.
-        threading.Thread(target=self._serve, name="mlx", daemon=True).start()
+        self._worker = Worker("mlx")
 
     @classmethod
     async def start(cls, load: Callable[[], PlanRunner]) -> Self:
         device = cls()
         try:
-            device._runner = await device._call(load)
+            device.runner = await device.call(load)
         except BaseException:
             device.close()
             raise
-        device.info = device._runner.info
+        device.info = device.runner.info
         return device
 
-    def draft(self, plan: DraftPlan) -> asyncio.Future[DraftResult]:
-        return self._call(lambda: self._runner.draft(plan))
+    @property
+    def has_waiting_calls(self) -> bool:
+        """A call that could go on for many cycles asks this, and gives way."""
+        return self._worker.has_waiting_calls
+
+    def call(self, function: Callable[[], _T]) -> asyncio.Future[_T]:
+        return asyncio.wrap_future(self._worker.submit(function))
 
     def verify(self, plan: Plan) -> asyncio.Future[Result]:
-        return self._call(lambda: verify(self._runner, plan))
+        return self.call(lambda: verify(self.runner, plan))
 
     def close(self) -> None:
-        self._calls.put(None)
-
-    def _call(self, function: Callable[[], _T]) -> asyncio.Future[_T]:
-        future: Future[_T] = Future()
-        self._calls.put((function, future))
-        return asyncio.wrap_future(future)
-
-    def _serve(self) -> None:
-        while call := self._calls.get():
-            function, future = call
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(function())
-                except Exception as error:
-                    future.set_exception(error)
-            del call, function, future  # a plan or a result may hold a whole conversation's arrays
+        self._worker.close()

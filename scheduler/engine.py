@@ -1,11 +1,11 @@
-"""The cycle loop: arrange the pool, draft, verify, publish."""
+"""The event loop's half of the engine: it takes requests, arranges the pool, and publishes what the device wrote."""
 
 import asyncio
-import itertools
 import random
 import time
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 import structlog
@@ -19,20 +19,22 @@ from kapitsad.scheduler.memory.disk_store import DiskStore
 from kapitsad.scheduler.memory.disk_tier import DiskTier
 from kapitsad.scheduler.memory.ledger import Ledger
 from kapitsad.scheduler.memory.pool import Pool
-from kapitsad.scheduler.prefill import Prefiller, segment_of
-from kapitsad.scheduler.report import Gauges, Observer
-from kapitsad.scheduler.request import Finished, Overloaded, Reply, Request, Status, Unavailable
+from kapitsad.scheduler.pipeline import Clock, Pipeline
+from kapitsad.scheduler.prefill import Prefiller
+from kapitsad.scheduler.report import CycleReport, Gauges, Observer
+from kapitsad.scheduler.request import Overloaded, Request, Status, Unavailable
 from kapitsad.scheduler.seq import Seq
-from kapitsad.scheduler.speculation.speculator import Speculator, Step
+from kapitsad.scheduler.stream import Emission, Stream
 
 SAVE_GRACE_S = 10.0
 """After a drain, for writing the disk cache."""
+_MAX_RUN_MS = 500.0
+"""The device comes back from a run of cycles at least this often, which is how a hung one is told from a busy one."""
 _TICK_S = 0.25
+_GRAMMAR_TIMEOUT_S = 30.0
 _BUDGET_SAVE_INTERVAL_S = 30.0
 _T = TypeVar("_T")
 _log = structlog.get_logger()
-
-Chunks = Sequence[tuple[Seq, int]]
 
 
 class EngineFailed(Exception):
@@ -44,8 +46,15 @@ class _CallFailed(Exception):
 
 
 class Engine:
-    def __init__(self, device: Device, config: EngineConfig, observer: Observer, seed: int | None = None) -> None:
-        """Raises TooLittleMemory. `seed` fixes the randomness of requests that bring none, for tests."""
+    def __init__(
+        self,
+        device: Device,
+        config: EngineConfig,
+        observer: Observer,
+        seed: int | None = None,
+        clock: Clock = time.perf_counter,
+    ) -> None:
+        """Raises TooLittleMemory. For tests, `seed` fixes all randomness that requests leave open."""
         info = device.info
         self._device, self._config, self._observer = device, config, observer
         self._ledger = Ledger(info, config.memory_limit_bytes)
@@ -53,21 +62,24 @@ class Engine:
         self.vocab_size = info.vocab_size
         self.max_context_tokens = min(self._ledger.max_context_tokens, config.max_context_tokens or 2**63)
 
-        self._rng, self._wake = random.Random(seed), asyncio.Event()
+        self._rng, self._loop, self._woken = random.Random(seed), asyncio.get_running_loop(), asyncio.Event()
         rows = DEFAULT_ROWS if config.speculation == "off" else config.rows
-        self._budget = budget_file.read_or_start(config.budget_file, rows)
-        self._speculator = Speculator(config, info, self._budget, self._rng)
-        self._prefiller = Prefiller(config.prefill_slice_ms)
+        self._budget_file = None if config.forced_rows else config.budget_file
+        self._budget = budget_file.read_or_start(self._budget_file, rows)
+        self._budget.calibration.is_learning = not config.forced_rows
+        draws, publish = random.Random(self._rng.getrandbits(64)), partial(self._post, self._publish)
+        self._pipeline = Pipeline(device, config, self._ledger, self._budget, draws, clock, publish)
+        self._prefiller = Prefiller(self._ledger, config.prefill_slice_ms)
         reuses = config.prefix_cache and info.capabilities.forks
         self._pool = Pool(self._ledger, config.max_batch, reuses)
         self._disk = None
         if reuses and config.disk_cache_folder:
             store = DiskStore(config.disk_cache_folder, config.disk_cache_bytes)
-            self._disk = DiskTier(store, self._pool, device, self._wake.set)
+            self._disk = DiskTier(store, self._pool, device, self._wake)
         self._drain_by_s = float("inf")
         self._is_budget_stale = False
 
-    def submit(self, request: Request) -> Reply:
+    def submit(self, request: Request) -> Stream:
         if self.status != "ready":
             raise Unavailable("the server is shutting down" if self.status == "draining" else "the engine has failed")
         if len(self._pool.waiting) >= self._config.max_queue:
@@ -76,17 +88,17 @@ class Engine:
         if not len(request.prompt) or room_tokens < 1:
             raise ValueError(f"a prompt must have 1 to {self.max_context_tokens - 1} tokens, not {len(request.prompt)}")
         seed = self._rng.getrandbits(64) if request.sampling.seed is None else request.sampling.seed
-        seq = Seq(next(self._device.seq_ids), request, min(request.max_tokens, room_tokens), seed, self._on_change)
-        self._pool.waiting.append(seq)
-        self._wake.set()
-        return seq
+        stream = Stream(request, self._on_change)
+        self._pool.waiting.append(Seq(next(self._device.seq_ids), stream, min(request.max_tokens, room_tokens), seed))
+        self._wake()
+        return stream
 
     def drain(self, deadline_s: float) -> None:
         """Refuse new requests, and give the open ones this many seconds."""
         if self.status == "ready":
             self.status = "draining"
         self._drain_by_s = min(self._drain_by_s, time.monotonic() + deadline_s)
-        self._wake.set()
+        self._wake()
 
     def gauges(self) -> Gauges:
         ledger, pool = self._ledger, self._pool
@@ -112,7 +124,7 @@ class Engine:
             chores = asyncio.create_task(self._do_chores())
             while self._is_serving():
                 with suppress(_CallFailed):
-                    await self._cycle()
+                    await self._turn()
                 if chores.done():
                     chores.result()  # raises what stopped them
             await self._save_budget()
@@ -131,90 +143,87 @@ class Engine:
     def _is_serving(self) -> bool:
         return self.status == "ready" or bool(self._pool.running or self._pool.waiting)
 
-    async def _cycle(self) -> None:
-        self._wake.clear()
-        active = self._pool.arrange()
-        if not active:
-            if commands := self._pool.take_commands():
-                await self._call(self._device.verify(p.Plan(commands)), commands)
-            if self._is_serving():
-                await self._wake.wait()
-            return
+    async def _turn(self) -> None:
+        """Arrange the pool, then give the device one slice of prompts, or a run of cycles."""
+        self._woken.clear()
+        self._pipeline.is_interrupted = False
+        active = [seq for seq in self._pool.arrange() if self._is_ready(seq)]
         members = [seq for seq in active if seq.is_decoding]
-        context_tokens = max(seq.num_tokens for seq in active)
         readers = [seq for seq in active if not seq.is_decoding]
-        chunks = self._prefiller.chunks(readers, self._ledger.max_prefill_rows(context_tokens))
-
-        drafts = None
-        if requests := self._speculator.draft_requests(members):
-            commands, rate = self._pool.take_commands(), self._budget.tokens_per_ms(len(members))
-            drafts = await self._call(self._device.draft(p.DraftPlan(commands, requests, rate or 0)), commands, members)
-
-        arguments = members, drafts, chunks, self._ledger.max_decode_rows(context_tokens)
-        if any(seq.grammar for seq in active):
-            planning = to_thread.run_sync(self._segments, *arguments, abandon_on_cancel=True)
-            step, segments = await self._within_hang_timeout(planning, "a grammar")
-        else:
-            step, segments = self._segments(*arguments)
         commands = self._pool.take_commands()
-        plan = p.Plan(commands, segments, step.allocation.width if step else 0, self._ledger.freed_bytes)
-        self._publish(step, chunks, await self._call(self._device.verify(plan), commands, [*members, *dict(chunks)]))
-
-    def _segments(
-        self, members: Sequence[Seq], drafts: p.DraftResult | None, chunks: Chunks, max_rows: int
-    ) -> tuple[Step | None, list[p.Segment]]:
-        step = self._speculator.plan(members, drafts, max_rows, bool(chunks)) if members else None
-        return step, [*(step.segments if step else ()), *itertools.starmap(segment_of, chunks)]
-
-    def _publish(self, step: Step | None, chunks: Chunks, result: p.Result) -> None:
-        num_members, prefill_rows = len(result.picks) - len(chunks), sum(rows for _, rows in chunks)
-        if step:
-            picks = result.picks[:num_members]
-            self._observer.cycle(self._speculator.settle(step, picks, result.elapsed_ms, prefill_rows))
-            self._is_budget_stale = True
-        for (seq, rows), last_picks in zip(chunks, result.picks[num_members:], strict=True):
-            seq.num_computed += rows
-            if last_picks:
-                seq.emit((), [0], last_picks, None)
-            elif not seq.num_unread:
-                seq.finish(Finished("length"))
-        if chunks:
+        if chunks := self._prefiller.chunks(readers, bool(members)):
+            elapsed_ms = await self._call(partial(self._pipeline.read, commands, chunks), commands, dict(chunks))
             step_ms = min(self._budget.costs[1].measured_ms().values(), default=0.0)
-            self._prefiller.observe(prefill_rows, result.elapsed_ms, step_ms)
+            self._prefiller.observe_slice(chunks, elapsed_ms, step_ms, bool(members))
+        elif members:
+            max_ms = min(self._prefiller.owed_ms, _MAX_RUN_MS) if readers else _MAX_RUN_MS
+            decode = partial(self._pipeline.decode, commands, members, self._pool.spare_tokens(), max_ms)
+            self._is_budget_stale = True
+            self._prefiller.observe_decoding(await self._call(decode, commands, members))
+        else:
+            if commands:
+                await self._call(partial(p.verify, self._device.runner, p.Plan(commands)), commands)
+            if self._is_serving():
+                await self._woken.wait()
 
-    async def _call(self, call: Awaitable[_T], commands: Sequence[p.Command], seqs: Iterable[Seq] = ()) -> _T:
+    def _is_ready(self, seq: Seq) -> bool:
+        """One whose grammar is still at work sits out, and the grammar wakes the engine."""
+        if seq.grammar and not seq.grammar.is_ready:
+            seq.grammar.when_ready(partial(self._post, self._wake))
+            return False
+        return True
+
+    def _wake(self) -> None:
+        self._pipeline.is_interrupted = True
+        self._woken.set()
+
+    def _post(self, callback: Callable[..., None], *arguments: object) -> None:
+        """From another thread, which may outlive the loop if it was hung."""
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(callback, *arguments)
+
+    def _publish(self, emissions: Sequence[Emission], report: CycleReport | None) -> None:
+        for emission in emissions:
+            emission.stream.publish(emission)
+        if report:
+            self._observer.cycle(report)
+
+    async def _call(self, function: Callable[[], _T], commands: Sequence[p.Command], seqs: Iterable[Seq] = ()) -> _T:
         try:
-            return await self._within_hang_timeout(call)
+            return await self._within_hang_timeout(function)
         except EngineFailed:
             raise
         except Exception as error:
             _log.exception("device call failed")
             touched = [*(command.seq_id for command in commands), *(seq.id for seq in seqs)]
             self._pool.discard(touched, f"the model's pass failed: {error}")
-        # One request may be at fault, so only a failure of the simplest pass condemns the device.
+        # One request may be at fault, so only a failure of the simplest passes condemns the device.
         probe_id = next(self._device.seq_ids)
         self._pool.queue(p.Open(probe_id))
-        segment = p.Segment(probe_id, [0], [p.NO_PARENT], picker=p.Picker(p.Sampling(), 0, 1), is_prefill=True)
-        await self._within_hang_timeout(self._device.verify(p.Plan(self._pool.take_commands(), [segment])))
+        await self._within_hang_timeout(partial(self._pipeline.probe, self._pool.take_commands(), probe_id))
         self._pool.queue(p.Free(probe_id))
         raise _CallFailed
 
-    async def _within_hang_timeout(self, call: Awaitable[_T], who: str = "the device") -> _T:
+    async def _within_hang_timeout(self, function: Callable[[], _T]) -> _T:
+        timeout_s = self._config.hang_timeout_s
         try:
-            async with asyncio.timeout(self._config.hang_timeout_s):
-                return await call
+            async with asyncio.timeout(timeout_s + _MAX_RUN_MS / 1e3):
+                return await self._device.call(function)
         except TimeoutError:
-            raise EngineFailed(f"{who} did not answer within {self._config.hang_timeout_s:g} s") from None
+            raise EngineFailed(f"the device did not answer within {timeout_s:g} s") from None
 
     async def _do_chores(self) -> None:
         """Deadlines and saving, beside the cycles. After a drain it saves everything, and returns."""
         budget_saved_at_s, saving = time.monotonic(), None
+        grammar_timeout_s = min(self._config.hang_timeout_s, _GRAMMAR_TIMEOUT_S)
         while self._is_serving():
             await asyncio.sleep(_TICK_S)
             now_s, timeout_s = time.monotonic(), self._config.stall_timeout_s
             for seq in [*self._pool.running, *self._pool.waiting]:
-                if seq.stalled_at_s is not None and now_s - seq.stalled_at_s > timeout_s:
-                    seq.fail(f"the client read nothing for {timeout_s:g} s")
+                if seq.stream.stalled_at_s is not None and now_s - seq.stream.stalled_at_s > timeout_s:
+                    seq.stream.fail(f"the client read nothing for {timeout_s:g} s")
+                elif seq.grammar and seq.grammar.overdue_s > grammar_timeout_s:
+                    seq.stream.fail(f"the grammar did not answer within {grammar_timeout_s:g} s")
             if now_s >= self._drain_by_s:
                 self._fail_all("the server is shutting down")
             if not self._pool.running and now_s - budget_saved_at_s > _BUDGET_SAVE_INTERVAL_S:
@@ -227,17 +236,17 @@ class Engine:
             await self._disk.save(0)
 
     async def _save_budget(self) -> None:
-        if self._config.budget_file and self._is_budget_stale:
+        if self._budget_file and self._is_budget_stale:
             self._is_budget_stale = False
-            await to_thread.run_sync(budget_file.write, self._config.budget_file, budget_file.encode(self._budget))
+            await to_thread.run_sync(budget_file.write, self._budget_file, budget_file.encode(self._budget))
 
     def _fail_all(self, message: str) -> None:
         for seq in [*self._pool.running, *self._pool.waiting]:
-            seq.fail(message)
+            seq.stream.fail(message)
 
-    def _on_change(self, seq: Seq) -> None:
+    def _on_change(self, stream: Stream) -> None:
         """It ended, or its client caught up."""
-        self._wake.set()
-        if seq.outcome:
-            self._pool.withdraw(seq)
-            self._observer.request_ended(seq.request.id, seq.outcome, seq.stats)
+        self._wake()
+        if stream.outcome:
+            self._pool.withdraw(stream)
+            self._observer.request_ended(stream.request.id, stream.outcome, stream.stats)

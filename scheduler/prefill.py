@@ -1,48 +1,94 @@
-"""How much of whose prompt the next pass reads."""
+"""How much of whose prompt the next pass reads, and how prompts share the device's time with running streams.
 
+A pass that reads prompts decodes nothing: it is far slower than a cycle, and would give each stream only one. Instead
+the streams are owed as much time as it took, so each side keeps about half of its speed.
+"""
+
+from collections import defaultdict
 from collections.abc import Sequence
 
-from kapitsad.kernels.plan import NO_PARENT, Segment
-from kapitsad.scheduler.memory.ledger import MAX_PASS_ROWS
+from kapitsad.kernels.plan import NO_PARENT, Picker, Segment
+from kapitsad.scheduler.memory.ledger import MAX_PASS_ROWS, Ledger
 from kapitsad.scheduler.seq import Seq
 
-_MIN_ROWS = 32
-_MIN_SLICE_STEPS = 8
-"""A slice lasts at least this many plain steps; a shorter one would be spent on reading the weights."""
+Chunks = Sequence[tuple[Seq, int]]
+
+_LONGEST_SLICE_MS = 750.0
+"""A new arrival waits for the slice under way, and shares its own with a quarter of another: a second in all."""
+_SMOOTH_SLICE_MS = 250.0
+"""Beside streams, which pause for it, a slice is longer than this only if that reads much faster."""
+_MUCH_FASTER = 1.12
+_MIN_SLICE_STEPS = 4
+"""A slice may always last this many plain steps; a shorter one would be spent on reading the weights."""
+_MIN_ROWS, _MIN_BOUNDED_ROWS = 32, 8
+"""The second holds when the user has set a bound."""
 
 
 class Prefiller:
-    def __init__(self, slice_ms: float) -> None:
-        self._slice_ms = slice_ms
-        self.rows = 128
+    def __init__(self, ledger: Ledger, max_slice_ms: float | None) -> None:
+        self._ledger, self._max_slice_ms = ledger, max_slice_ms
+        self._rows = 128
         """What fits in a slice. A power of two, so that the device sees few shapes."""
+        self._best_row_ms: dict[int, list[float]] = defaultdict(list)
+        """By a slice's rows, the two least times that one of them took. The first alone may have compiled."""
+        self.owed_ms = 0.0
+        """The time that the streams have yet to get before the next slice."""
 
-    def chunks(self, readers: Sequence[Seq], max_rows: int) -> list[tuple[Seq, int]]:
-        """The shortest go first, so that they start at once; the oldest always gets a quarter, so that none starves."""
-        if not readers:
+    def chunks(self, readers: Sequence[Seq], has_streams: bool) -> list[tuple[Seq, int]]:
+        """The shortest go first, so that they start at once; the oldest always gets a quarter, so that none starves.
+
+        Empty if it is the streams' turn.
+        """
+        if not has_streams:
+            self.owed_ms = 0.0
+        # A prompt that one slice would finish need not wait, unless many before it have not.
+        is_urgent = any(seq.num_unread <= self._rows for seq in readers) and self.owed_ms < 2 * _LONGEST_SLICE_MS
+        if not readers or (self.owed_ms > 0 and not is_urgent):
             return []
-        self.rows = min(self.rows, max(1 << (max_rows.bit_length() - 1), _MIN_ROWS))
-        left = min(self.rows, max_rows)
+        # A row's scratch grows with what its own sequence has read, so each reader has its own idea of a full slice.
+        full = {seq: min(self._rows, self._ledger.max_prefill_rows(seq.num_computed)) for seq in readers}
         wanted = {seq: (seq.boundaries[0] if seq.boundaries else seq.num_tokens) - seq.num_computed for seq in readers}
-        shares = {readers[0]: min(wanted[readers[0]], max(left // 4, 1))}
-        left -= shares[readers[0]]
-        has_finisher = False
+        oldest = readers[0]
+        shares = {oldest: min(wanted[oldest], max(full[oldest] // 4, 1))}
+        left, has_finisher = 1 - shares[oldest] / full[oldest], False
         for seq in sorted(readers, key=_tokens_to_go):
-            more = wanted[seq] - shares.get(seq, 0)
-            if has_finisher and more > left:
+            more, room = wanted[seq] - shares.get(seq, 0), int(left * full[seq])
+            if has_finisher and more > room:
                 break  # filling the pass would only delay that first token
-            shares[seq] = shares.get(seq, 0) + min(more, left)
-            has_finisher |= more <= left
-            left -= min(more, left)
+            shares[seq] = shares.get(seq, 0) + min(more, room)
+            has_finisher |= more <= room
+            left -= min(more, room) / full[seq]
         return [(seq, rows) for seq, rows in shares.items() if rows]
 
-    def observe(self, rows: int, elapsed_ms: float, step_ms: float) -> None:
-        """It moves by one doubling at a time, so that a pass that compiled does little harm."""
-        slice_ms = max(self._slice_ms, _MIN_SLICE_STEPS * step_ms)
-        if elapsed_ms > 1.2 * slice_ms and 2 * rows > self.rows:
-            self.rows = max(self.rows // 2, _MIN_ROWS)
-        elif 2 * rows > self.rows and elapsed_ms * 2 * self.rows / rows < slice_ms:
-            self.rows = min(self.rows * 2, MAX_PASS_ROWS)
+    def observe_decoding(self, elapsed_ms: float) -> None:
+        self.owed_ms = max(self.owed_ms - elapsed_ms, 0.0)
+
+    def observe_slice(self, chunks: Chunks, elapsed_ms: float, step_ms: float, has_streams: bool) -> None:
+        """The size moves by one doubling at a time, so that a pass that compiled does little harm."""
+        rows, size = sum(rows for _, rows in chunks), self._rows
+        longest_ms = self._max_slice_ms or max(_LONGEST_SLICE_MS, _MIN_SLICE_STEPS * step_ms)
+        smooth_ms = min(_SMOOTH_SLICE_MS, longest_ms) if has_streams else longest_ms
+        if has_streams:
+            self.owed_ms += min(elapsed_ms, 4 * max(longest_ms, _LONGEST_SLICE_MS))
+        if 2 * rows <= size:
+            if elapsed_ms > longest_ms and rows >= _MIN_ROWS:
+                self._halve()  # memory kept this slice short, and it was still too slow
+            return
+        if rows == size:
+            self._best_row_ms[size] = sorted([*self._best_row_ms[size], elapsed_ms / rows])[:2]
+        doubled_ms = 2 * size * elapsed_ms / rows
+        if elapsed_ms > longest_ms or (elapsed_ms > smooth_ms and not self._may_beat_half(size)):
+            self._halve()
+        elif doubled_ms < smooth_ms or (doubled_ms < longest_ms and self._may_beat_half(2 * size)):
+            self._rows = min(2 * size, MAX_PASS_ROWS)
+
+    def _halve(self) -> None:
+        self._rows = max(self._rows // 2, _MIN_BOUNDED_ROWS if self._max_slice_ms else _MIN_ROWS)
+
+    def _may_beat_half(self, size: int) -> bool:
+        """Whether slices of this size read much faster than those of half of it, or have yet to show."""
+        own_ms, half_ms = self._best_row_ms[size], self._best_row_ms[size // 2]
+        return len(own_ms) < 2 or (bool(half_ms) and half_ms[0] > _MUCH_FASTER * own_ms[0])
 
 
 def _tokens_to_go(seq: Seq) -> int:
@@ -51,6 +97,8 @@ def _tokens_to_go(seq: Seq) -> int:
 
 
 def segment_of(seq: Seq, rows: int) -> Segment:
-    tokens = seq.tokens[seq.num_computed : seq.num_computed + rows].tolist()
-    picker = seq.picker([()]) if rows == seq.num_unread and seq.max_tokens else None
+    tokens, picker = seq.tokens[seq.num_computed : seq.num_computed + rows].tolist(), None
+    if rows == seq.num_unread and seq.max_tokens:
+        masks = seq.grammar.anchor_masks if seq.grammar else None
+        picker = Picker(seq.sampling(), seq.noise_seed, seq.num_prompt_tokens, masks=masks)
     return Segment(seq.id, tokens, range(NO_PARENT, rows - 1), seq.take_pend_path(), picker, is_prefill=True)

@@ -27,19 +27,33 @@ class Record(NamedTuple):
     accepted: bool
 
 
+class Timing(NamedTuple):
+    """Where one cycle's time went."""
+
+    cycle_ms: float
+    """All of it: from the last cycle's picks to this one's."""
+    draft_ms: float
+    verify_ms: float
+    host_ms: float
+    """The scheduler's own work, outside the runner's calls, whether or not a pass ran meanwhile."""
+
+    @property
+    def idle_ms(self) -> float:
+        """The time in which the device had been given neither a draft nor a pass."""
+        return max(self.cycle_ms - self.draft_ms - self.verify_ms, 0.0)
+
+
 @dataclass(frozen=True)
 class CycleReport:
-    """A cycle in which at least one sequence decoded."""
+    """A cycle in which sequences decoded. Passes that read prompts are not reported."""
 
     mode: Mode
     member_rows: Sequence[int]
-    prefill_tokens: int
     expected_tokens: float
     emitted_tokens: int
-    draft_ms: float
-    verify_ms: float
+    timing: Timing
     predicted_verify_ms: float | None
-    """None when the pass also read prompts, or its cost had not been measured."""
+    """None when its cost had not been measured, or the pass overlapped only one of its neighbours."""
     records: Sequence[Record]
 
 

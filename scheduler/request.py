@@ -42,6 +42,10 @@ class Request:
     """Prompt lengths at which a later request is likely to part from this one, such as the system prompt's end."""
     trace: bool = False
     """Describe each cycle in `Tokens.trace`."""
+    min_tokens: int = 0
+    """No stop token is picked until the reply has this many tokens, unless a grammar allows nothing else."""
+    prediction: Sequence[int] = ()
+    """What the client expects the reply to be, more or less. It is a source of drafts, and never changes the reply."""
 
 
 @dataclass(frozen=True)
@@ -104,6 +108,9 @@ class RequestStats:
     prefill_ms: float = 0.0
     decode_ms: float = 0.0
     preemptions: int = 0
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
+    """Both count rows that were drafted from `Request.prediction` and verified."""
 
     @property
     def cycles(self) -> int:

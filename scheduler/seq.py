@@ -1,41 +1,35 @@
-"""One request inside the engine: its tokens, how far the device has read them, and its stream of events."""
+"""One request as the scheduler sees it: its tokens, and how far the device has read them.
+
+It belongs to the device's thread while that runs a call for it, and to the event loop between calls.
+"""
 
 import asyncio
-import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from kapitsad.kernels.plan import Ints, Picker, Picks
-from kapitsad.scheduler.request import (
-    CycleTrace,
-    Event,
-    Failed,
-    Finished,
-    Logprob,
-    Outcome,
-    Request,
-    RequestStats,
-    Tokens,
-)
+from kapitsad.kernels.plan import Ints, Picks, Sampling
+from kapitsad.scheduler.request import Failed, Finished, Logprob
 from kapitsad.scheduler.speculation.grammar import Grammar
-from kapitsad.scheduler.speculation.sources import EchoTable
+from kapitsad.scheduler.speculation.sources import OwnSources
+from kapitsad.scheduler.stream import Emission, Stream
 
-STREAM_EVENTS = 256
-"""A sequence with this many unread events sits cycles out until its client has read half of them."""
+_BANNING_BIAS = -1e9
+"""It is finite so that a grammar which allows nothing but a stop token can still end the reply."""
 
 
 class Seq:
-    """Also the request's Reply."""
-
-    def __init__(
-        self, seq_id: int, request: Request, max_tokens: int, noise_seed: int, on_change: Callable[["Seq"], None]
-    ) -> None:
-        self.id, self.request, self.max_tokens, self.noise_seed = seq_id, request, max_tokens, noise_seed
-        self.stats = RequestStats(prompt_tokens=len(request.prompt))
-        self.outcome: Outcome | None = None
+    def __init__(self, seq_id: int, stream: Stream, max_tokens: int, noise_seed: int) -> None:
+        request = self.request = stream.request
+        self.id, self.stream, self.max_tokens, self.noise_seed = seq_id, stream, max_tokens, noise_seed
         self._buffer: Ints = np.array(request.prompt, np.int32)
-        self.num_tokens = len(self._buffer)
+        self.num_tokens = self.num_prompt_tokens = len(self._buffer)
+        self.anchor = int(self._buffer[-1])
+        """The last token."""
+        self.has_ended = False
+        """The reply has its last token, or its fault. The stream may not have been told yet."""
+        self._num_emissions = 0
 
         self.num_computed = 0
         """Tokens that the device has committed, or will have once it is given `pend_path`."""
@@ -44,22 +38,20 @@ class Seq:
         self.boundaries: list[int] = []
         """Where prefill has yet to stop for a checkpoint, in rising order."""
         self.disk_load: asyncio.Task[None] | None = None
-        """Its one try at the disk cache."""
+        """Set once the disk cache has been searched for this prompt with success, which happens at most once."""
         self.awaited_tokens = 0
         """Another request waits for this much of its prompt to be read."""
         self.is_sound = True
         """Its device state is fit to cache, even if the request failed."""
 
-        self.grammar = Grammar(request.constraint) if request.constraint else None
-        self.echo = EchoTable()
+        self.grammar: Grammar | None = None
+        self.sources = OwnSources(self.num_prompt_tokens, max_tokens, request.prediction)
         self.noise_seen_tokens = 0
         """The builder may have looked at the sampler's noise for positions below this."""
-
-        self._events: asyncio.Queue[Event] = asyncio.Queue()
-        self._on_change = on_change
-        self.stalled_at_s: float | None = None
-        self.is_started = False
-        self._lap_started_s = time.monotonic()
+        self._early_sampling = request.sampling
+        if request.min_tokens:
+            banned = dict.fromkeys(request.stop_tokens, _BANNING_BIAS)
+            self._early_sampling = replace(request.sampling, logit_bias={**request.sampling.logit_bias, **banned})
 
     @property
     def tokens(self) -> Ints:
@@ -70,87 +62,95 @@ class Seq:
         return self.num_tokens - self.num_computed
 
     @property
+    def num_written(self) -> int:
+        return self.num_tokens - self.num_prompt_tokens
+
+    @property
+    def remaining_tokens(self) -> int:
+        return self.max_tokens - self.num_written
+
+    @property
     def is_decoding(self) -> bool:
-        return self.num_unread == 1 and self.stats.completion_tokens > 0
+        return self.num_unread == 1 and self.num_written > 0
 
     @property
     def is_loading(self) -> bool:
         return self.disk_load is not None and not self.disk_load.done()
 
     @property
-    def remaining_tokens(self) -> int:
-        return self.max_tokens - self.stats.completion_tokens
+    def is_stalled(self) -> bool:
+        return self.stream.stalled_at_s is not None
+
+    @property
+    def max_depth(self) -> int:
+        """Of its next tree. One that reached across `min_tokens` would need two ways of picking."""
+        early_tokens = self.request.min_tokens - self.num_written
+        return (min(early_tokens, self.remaining_tokens) if early_tokens > 0 else self.remaining_tokens) - 1
+
+    def can_take(self, num_cycles: int) -> bool:
+        """Whether the reply, and its client's stream, have room for this many more cycles of one token."""
+        has_room = self.remaining_tokens >= num_cycles and self.stream.has_room_for(self._num_emissions + num_cycles)
+        return has_room and not self.has_ended
+
+    def sampling(self, unseen_tokens: int = 0) -> Sampling:
+        """For the next pass, which may follow tokens that are still in flight."""
+        is_early = self.num_written + unseen_tokens < self.request.min_tokens
+        return self._early_sampling if is_early else self.request.sampling
 
     def take_pend_path(self) -> tuple[int, ...]:
         path, self.pend_path = self.pend_path, ()
         return path
 
-    def picker(self, paths: Sequence[Sequence[int]]) -> Picker:
-        """For rows with these tokens after the anchor."""
-        masks = self.grammar.masks(paths) if self.grammar else None
-        return Picker(self.request.sampling, self.noise_seed, self.stats.prompt_tokens, masks=masks)
+    def start(self, state_id: int, cached_tokens: int, checkpoints: list[int]) -> None:
+        """On admission, which happens again after a preemption. It may take over a parked state, and its id."""
+        self.id, self.num_computed, self.checkpoints = state_id, cached_tokens, checkpoints
+        self.stream.start(cached_tokens)
+        if self.request.constraint and not self.grammar:
+            self.grammar = Grammar(self.request.constraint)
 
-    def start(self, cached_tokens: int) -> None:
-        """On admission, which happens again after a preemption."""
-        self.num_computed = cached_tokens
-        if not self.is_started:
-            self._lap()
-            self.is_started, self.stats.cached_tokens = True, cached_tokens
+    def set_aside(self) -> None:
+        """On preemption, when its device state is no longer its own."""
+        self.num_computed, self.pend_path, self.checkpoints, self.boundaries = 0, (), [], []
+        self.stream.stats.preemptions += 1
 
-    def emit(self, row_tokens: Sequence[int], path: Sequence[int], picks: Picks, trace: CycleTrace | None) -> None:
+    def apply_chunk(self, rows: int, picks: Picks | None) -> Emission | None:
+        """Apply a pass that read this many rows of its prompt."""
+        self.num_computed += rows
+        if picks:
+            return self._write((), (0,), picks)
+        self.has_ended = not self.num_unread
+        return Emission(self.stream, (), Finished("length")) if self.has_ended else None
+
+    def apply_cycle(self, row_tokens: Sequence[int], path: Sequence[int], picks: Picks, is_committed: bool) -> Emission:
+        """Apply a cycle that accepted the rows in `path`. A step launched ahead has already committed them."""
+        self.num_computed += len(path)
+        self.pend_path = () if is_committed else tuple(path)
+        return self._write(row_tokens, path, picks)
+
+    def _write(self, row_tokens: Sequence[int], path: Sequence[int], picks: Picks) -> Emission:
         """Write the tokens of the accepted rows after the first, and the pick after the last.
 
         No draft holds a stop token or reaches past `max_tokens`, so the reply can only end at that pick.
         """
-        self.is_sound = picks.is_finite
+        self.anchor, self.is_sound = int(picks.tokens[path[-1]]), picks.is_finite
+        tokens = [row_tokens[row] for row in path[1:]]
+        tokens.append(self.anchor)
+        self._append(tokens)
+        self._num_emissions += 1
+
+        end: Finished | Failed | None = None
         if self.grammar and self.grammar.error:
-            self.fail(f"the grammar failed: {self.grammar.error}")
+            end = Failed(f"the grammar failed: {self.grammar.error}")
         elif not picks.is_finite:
-            self.fail("no token can be chosen: the model's scores are not finite, or every token is ruled out")
-        tokens = [*(row_tokens[row] for row in path[1:]), int(picks.tokens[path[-1]])]
-        self._append(tokens)  # even after a close: the device has these rows, and the cache may keep them
-        if self.outcome:
-            return
-        self._lap()
-        self.stats.completion_tokens += len(tokens)
-        is_stopped = tokens[-1] in self.request.stop_tokens
-        shown = tokens[:-1] if is_stopped else tokens
-        if shown or trace:
-            logprobs = self._logprobs(path, picks)
-            self._events.put_nowait(Tokens(shown, logprobs and logprobs[: len(shown)], trace))
-        if is_stopped or self.remaining_tokens <= 0:
-            self.finish(Finished("stop" if is_stopped else "length"))
-        elif self._events.qsize() >= STREAM_EVENTS:
-            self.stalled_at_s = time.monotonic()
-        if self.grammar:
-            self.grammar.advance(shown)
-
-    def finish(self, event: Finished) -> None:
-        self._end(event.reason, event)
-
-    def fail(self, message: str) -> None:
-        self._end("error", Failed(message))
-
-    def close(self, outcome: Outcome = "cancelled") -> None:
-        self._end(outcome, Failed("the request was closed"))
-
-    async def __aiter__(self) -> AsyncIterator[Event]:
-        while True:
-            event = await self._events.get()
-            if self.stalled_at_s is not None and not self.outcome:
-                # It resumes only with room for many cycles, since each stall may cost it a preemption.
-                self.stalled_at_s = time.monotonic() if self._events.qsize() > STREAM_EVENTS // 2 else None
-                self._on_change(self)
-            yield event
-            if not isinstance(event, Tokens):
-                return
-
-    def _end(self, outcome: Outcome, event: Event) -> None:
-        if self.outcome is None:
-            self._lap()
-            self.outcome = outcome
-            self._events.put_nowait(event)
-            self._on_change(self)
+            end = Failed("no token can be chosen: the model's scores are not finite, or every token is ruled out")
+        elif self.anchor in self.request.stop_tokens:
+            end = Finished("stop")
+        elif self.remaining_tokens <= 0:
+            end = Finished("length")
+        elif self.grammar:
+            self.grammar.advance(tokens)
+        self.has_ended = end is not None
+        return Emission(self.stream, tokens, end, self._logprobs(path, picks) if picks.is_finite else None)
 
     def _append(self, tokens: Sequence[int]) -> None:
         end = self.num_tokens + len(tokens)
@@ -158,17 +158,6 @@ class Seq:
             self._buffer = np.resize(self._buffer, 2 * end)
         self._buffer[self.num_tokens : end] = tokens
         self.num_tokens = end
-
-    def _lap(self) -> None:
-        """Add the time since the last lap to the phase that the request is in."""
-        now_s = time.monotonic()
-        elapsed_ms, self._lap_started_s = (now_s - self._lap_started_s) * 1e3, now_s
-        if not self.is_started:
-            self.stats.queue_ms += elapsed_ms
-        elif self.stats.completion_tokens == 0:
-            self.stats.prefill_ms += elapsed_ms
-        else:
-            self.stats.decode_ms += elapsed_ms
 
     def _logprobs(self, path: Sequence[int], picks: Picks) -> list[Logprob] | None:
         wanted = self.request.sampling.logprobs

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import mlx.core as mx
 import numpy as np
@@ -72,26 +73,40 @@ class BigramDrafter:
 
 
 class WatchedRunner(Runner):
-    """Keeps its plans, calls `before_verify` with each, and reports modelled times so that no test depends on speed."""
+    """Keeps its plans, calls `before_verify` with each, and keeps a modelled clock so that no test depends on speed.
+
+    A pass is done `cost_ms(rows)` after its launch began, and the host spends the first `launch_ms` of that launching.
+    One that is launched ahead is done no sooner than `cost_ms(rows) - overlap_ms` after the pass before it.
+    """
 
     def __init__(self, target, drafter=None):
         super().__init__(target, drafter)
-        self.plans, self.before_verify = [], lambda plan: None
+        self.plans, self.plans_ahead, self.before_verify = [], [], lambda plan: None
         self.cost_ms, self.draft_ms = (lambda rows: 10 + 0.05 * rows), 0.5
+        self.launch_ms = self.overlap_ms = self.top_ms = 0
+        self.now_ms = self._done_at_ms = self._collected_at_ms = 0.0
 
     def draft(self, plan):
-        result = super().draft(plan)
-        return type(result)(result.lattices, self.draft_ms)
+        self.now_ms += self.draft_ms
+        return replace(super().draft(plan), elapsed_ms=self.draft_ms)
 
     def launch(self, plan, after=None):
         self.plans.append(plan)
+        self.plans_ahead += [plan] if after else []
         self.before_verify(plan)
-        return super().launch(plan, after)
+        flight, started_ms = super().launch(plan, after and after[0]), self.now_ms
+        if plan.segments:
+            cost_ms = self.cost_ms(max(plan.width, sum(len(segment.tokens) for segment in plan.segments)))
+            cost_ms += self.top_ms * any(segment.picker and segment.picker.num_top for segment in plan.segments)
+            self._done_at_ms = max(started_ms, self._done_at_ms - self.overlap_ms) + cost_ms
+            self.now_ms += self.launch_ms
+        return flight, started_ms, self._done_at_ms
 
     def collect(self, flight, masks=None):
-        result = super().collect(flight, masks)
-        rows = max(flight.plan.width, sum(len(segment.tokens) for segment in flight.plan.segments))
-        return type(result)(result.picks, self.cost_ms(rows), result.exports)
+        own, started_ms, done_at_ms = flight
+        result, self.now_ms = super().collect(own, masks), max(self.now_ms, done_at_ms)
+        elapsed_ms, self._collected_at_ms = self.now_ms - max(started_ms, self._collected_at_ms), self.now_ms
+        return replace(result, elapsed_ms=elapsed_ms)
 
     @property
     def held_ids(self):
@@ -120,7 +135,7 @@ async def running(load_target, load_drafter=lambda: None, **config):
 
     device, log = await Device.start(load), Log()
     try:
-        engine = Engine(device, EngineConfig(**config), log, seed=0)
+        engine = Engine(device, EngineConfig(**config), log, seed=0, clock=lambda: runners[0].now_ms / 1e3)
         engine.runner, engine.log, engine.task = runners[0], log, asyncio.create_task(engine.run())
         try:
             yield engine
@@ -130,6 +145,12 @@ async def running(load_target, load_drafter=lambda: None, **config):
                 await engine.task
     finally:
         device.close()
+
+
+def submit_seq(engine, one):
+    """Submit a request, and return the scheduler's side of it. Its reply is `stream`."""
+    engine.submit(one)
+    return engine._pool.waiting[-1]
 
 
 def limit_for(load_target, sequences, tokens):

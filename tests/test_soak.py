@@ -8,7 +8,7 @@ import mlx.core as mx
 import pytest
 
 from kapitsad.kernels.targets.load import TargetOptions, load_target
-from kapitsad.scheduler import seq
+from kapitsad.scheduler import stream
 from kapitsad.scheduler.memory import pool
 from kapitsad.scheduler.request import Tokens
 from tests.checkpoints import save_tiny
@@ -49,7 +49,7 @@ async def client(engine, jobs, rng, done):
 )
 async def test_no_request_is_lost_or_crossed_and_nothing_stays_held(tmp_path, monkeypatch, family, count):
     folder, rng = save_tiny(tmp_path / "model", family), random.Random(0)
-    monkeypatch.setattr(seq, "STREAM_EVENTS", 6)
+    monkeypatch.setattr(stream, "STREAM_EVENTS", 6)
     monkeypatch.setattr(pool, "_HEADROOM_TOKENS", 0)
 
     def load():

@@ -108,6 +108,23 @@ def budget_panels() -> list[Panel]:
                 {"{{mode}}": rate("kflash_cycles_total", "mode")},
             )
         ),
+        lines(
+            "Cycle and host time",
+            "A whole cycle, from picks to picks, and the scheduler's own work in it.",
+            "s",
+            {
+                "cycle, {{mode}}": ratio("kflash_cycle_seconds_total", "kflash_cycles_total", "mode"),
+                "host, {{mode}}": ratio("kflash_host_seconds_total", "kflash_cycles_total", "mode"),
+            },
+            span=12,
+        ),
+        lines(
+            "Device's idle share",
+            "The share of decoding time in which the device had been given neither a draft nor a pass.",
+            "percentunit",
+            {"{{mode}}": ratio("kflash_device_idle_seconds_total", "kflash_cycle_seconds_total", "mode")},
+            span=12,
+        ),
         *(
             lines(
                 f"Acceptance by {label}",

@@ -11,7 +11,7 @@ import numpy as np
 from kapitsad.kernels import plan as p
 from kapitsad.scheduler.budget.calibration import Calibration
 from kapitsad.scheduler.speculation import acceptance
-from kapitsad.scheduler.speculation.builder import Builder
+from kapitsad.scheduler.speculation.builder import Rules, Tree
 from kapitsad.scheduler.speculation.sources import Drafted, Lookup
 
 CHUNK_TOKENS = 2048
@@ -49,7 +49,7 @@ class Streams:
 
     def __init__(self, runner: p.PlanRunner, prompt: Sequence[int]) -> None:
         self._runner, self._prompt, self._rng = runner, np.array(prompt, np.int32), random.Random(0)
-        self._ids = [next(_ids)]
+        self._ids, self._lookup = [next(_ids)], Lookup(len(prompt))
         self._path: tuple[int, ...] = ()
         self._flight: object = None
         commands: list[p.Command] = [p.Open(self._ids[0])]
@@ -89,10 +89,10 @@ class Streams:
         request = p.DraftRequest(self._ids[0], self._path, self._anchor, num_rows - 1)
         self._path = ()
         lattice = _confident(self._runner.draft(p.DraftPlan((), [request], 0.0)).lattices[0])
-        builder = Builder(Calibration(), "greedy", num_rows, num_rows - 1, branching)
-        proposal = acceptance.fixed(
-            builder.build(self._anchor, [Drafted(lattice), Lookup(self._prompt, len(self._prompt))]), num_rows
-        )
+        rules = Rules(Calibration(), "greedy", num_rows, num_rows - 1, branching)
+        self._lookup.aim(self._prompt)
+        built = Tree(rules, self._anchor, [Drafted(lattice), self._lookup])
+        proposal = acceptance.fixed(built, 1 + len(list(built.path_probs())))
         if len(proposal.tokens) < num_rows:
             raise RuntimeError(f"the builder made {len(proposal.tokens)} rows, not {num_rows}")
         acceptance.accept(proposal, self._pass([proposal.tokens], proposal.parents)[0], self._rng)

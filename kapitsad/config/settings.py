@@ -72,8 +72,8 @@ class Settings:
     )
     max_batch: int = _setting(_ENGINE.max_batch, values.integer(1), "N", "sequences that run together")
     max_queue: int = _setting(_ENGINE.max_queue, values.integer(1), "N", "sequences that may wait; more get a 429")
-    prefill_slice: float = _setting(
-        _ENGINE.prefill_slice_ms, values.duration("milliseconds", 60000), "MS", "time for a pass that reads prompts"
+    prefill_slice: float | None = _setting(
+        None, values.duration("milliseconds", 60000), "MS", "the most for a pass that reads prompts (default: by load)"
     )
     stall_timeout: float = _setting(
         _ENGINE.stall_timeout_s, values.duration("seconds", _DAY_S), "SECONDS", "drop a client that stops reading"

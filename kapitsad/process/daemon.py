@@ -2,10 +2,12 @@
 
 import asyncio
 import faulthandler
+import gc
 import math
 import os
 import signal
 import socket
+import sys
 import time
 
 import structlog
@@ -62,6 +64,7 @@ class Daemon:
         http.add_done_callback(_exit_if_crashed)
         engine, device = await self._start()
         self._engine = engine
+        _favour_the_device_thread()
         heartbeat = asyncio.create_task(self._heartbeat())
         awake = asyncio.create_task(keep_awake(lambda: _has_requests(engine)))
         status = 0
@@ -140,6 +143,15 @@ class Daemon:
 def _has_requests(engine: Engine) -> bool:
     gauges = engine.gauges()
     return bool(gauges.running or gauges.waiting)
+
+
+def _favour_the_device_thread() -> None:
+    """Shorten the two waits that Python itself can put between one pass and the next."""
+    # A full collection would walk the libraries and the tokenizer, for a tenth of a second.
+    gc.collect()
+    gc.freeze()
+    # A thread that renders a template keeps the interpreter's lock for this long. Less would cut launches in two.
+    sys.setswitchinterval(0.002)
 
 
 def _exit_if_crashed(http: asyncio.Task[None]) -> None:

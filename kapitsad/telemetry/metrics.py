@@ -1,6 +1,8 @@
 """The Prometheus export. Every label comes from a small fixed set, never from a request."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any, get_args
 
 import prometheus_client as prometheus
@@ -22,6 +24,8 @@ class Metrics:
     def __init__(self) -> None:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = prometheus.CollectorRegistry()
+        # Finding a series by its labels costs more than counting in it, and every cycle does both many times.
+        self._series: Callable[..., Any] = cache(lambda metric, *labels: metric.labels(*labels))
         counter, histogram, pass_buckets_s = self._counter, self._histogram, (*_PASS_BUCKETS_S, 1, 2, 5)
 
         self._rows = histogram(
@@ -38,6 +42,13 @@ class Metrics:
         self._cycles = counter("kflash_cycles", "Cycles in which a sequence decoded.", "mode")
         self._expected = counter("kflash_expected_tokens", "Tokens that the budget expected of its cycles.", "mode")
         self._emitted = counter("kflash_emitted_tokens", "Tokens that those cycles wrote.", "mode")
+        self._cycle_time = counter("kflash_cycle_seconds", "Whole time of those cycles, from picks to picks.", "mode")
+        self._host_time = counter(
+            "kflash_host_seconds", "The scheduler's own time in those cycles, whether or not a pass ran.", "mode"
+        )
+        self._idle_time = counter(
+            "kflash_device_idle_seconds", "Time in those cycles when the device had no draft or pass to run.", "mode"
+        )
         self._predicted = counter("kflash_predicted_seconds", "Verify time that the cost table predicted.")
         self._missed = counter("kflash_prediction_error_seconds", "Absolute error of those predictions.")
         self._tested = counter("kflash_tested_drafts", "Drafted tokens whose parent was accepted.", "source", "depth")
@@ -65,6 +76,8 @@ class Metrics:
         for mode in get_args(Mode):
             for by_mode in (self._rows, self._cycles, self._expected, self._emitted):
                 by_mode.labels(mode)
+            for by_mode in (self._cycle_time, self._host_time, self._idle_time):
+                by_mode.labels(mode)
             for phase in ("draft", "verify"):
                 self._gpu.labels(mode, phase)
         for outcome in get_args(Outcome):
@@ -77,23 +90,25 @@ class Metrics:
         self._registry.register(_GaugeCollector(gauges, device_bytes, about))
 
     def count_cycle(self, report: CycleReport) -> None:
-        mode = report.mode
-        self._cycles.labels(mode).inc()
-        self._expected.labels(mode).inc(report.expected_tokens)
-        self._emitted.labels(mode).inc(report.emitted_tokens)
+        mode, timing, series = report.mode, report.timing, self._series
+        series(self._cycles, mode).inc()
+        series(self._expected, mode).inc(report.expected_tokens)
+        series(self._emitted, mode).inc(report.emitted_tokens)
+        series(self._cycle_time, mode).inc(timing.cycle_ms / 1000)
+        series(self._host_time, mode).inc(timing.host_ms / 1000)
+        series(self._idle_time, mode).inc(timing.idle_ms / 1000)
         self._batch.observe(len(report.member_rows))
         for num_rows in report.member_rows:
-            self._rows.labels(mode).observe(num_rows)
-        if report.draft_ms or mode != "plain":
-            self._gpu.labels(mode, "draft").observe(report.draft_ms / 1000)
-        if not report.prefill_tokens:
-            self._gpu.labels(mode, "verify").observe(report.verify_ms / 1000)
+            series(self._rows, mode).observe(num_rows)
+        if timing.draft_ms or mode != "plain":
+            series(self._gpu, mode, "draft").observe(timing.draft_ms / 1000)
+        series(self._gpu, mode, "verify").observe(timing.verify_ms / 1000)
         if report.predicted_verify_ms is not None:
             self._predicted.inc(report.predicted_verify_ms / 1000)
-            self._missed.inc(abs(report.verify_ms - report.predicted_verify_ms) / 1000)
-        for record in report.records:
-            self._tested.labels(record.key.source, record.key.depth).inc()
-            self._accepted.labels(record.key.source, record.key.depth).inc(record.accepted)
+            self._missed.inc(abs(timing.verify_ms - report.predicted_verify_ms) / 1000)
+        for (key, accepted), count in Counter((record.key, record.accepted) for record in report.records).items():
+            series(self._tested, key.source, key.depth).inc(count)
+            series(self._accepted, key.source, key.depth).inc(count * accepted)
 
     def count_request(self, outcome: Outcome, stats: RequestStats) -> None:
         self._requests.labels(outcome).inc()

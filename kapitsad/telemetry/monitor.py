@@ -25,7 +25,7 @@ class Monitor(Observer):
 
     def cycle(self, report: CycleReport) -> None:
         self._metrics.count_cycle(report)
-        if report.draft_ms and not self._has_warned:
+        if report.timing.draft_ms and not self._has_warned:
             self._judge_drafter([record for record in report.records if record.key.depth == 1])
 
     def request_ended(self, request_id: str, outcome: Outcome, stats: RequestStats) -> None:

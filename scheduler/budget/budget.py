@@ -1,35 +1,44 @@
-"""KfBudget: how many rows a cycle verifies, whose they are, and whether the drafter runs at all."""
+"""KfBudget: whether a cycle looks for drafts, whether the drafter runs, how many rows are verified, and whose."""
 
+import heapq
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from functools import cache
 
 from kapitsad.scheduler.budget.calibration import Calibration
 from kapitsad.scheduler.budget.costs import CostTable
+from kapitsad.scheduler.budget.payoff import Payoff
 from kapitsad.scheduler.config import DEFAULT_ROWS
+from kapitsad.scheduler.report import Timing
 
 WARMUP_CYCLES = 16
 PROBE_SHARE = 0.01
-"""Of decoding time may be lost to re-measuring costs, and twice as much to trying a drafter that did not pay."""
+"""The share of decoding time that may go to re-measuring costs. Twice as much may go to a drafter that did not pay."""
 _NEW_COUNT_DISCOUNT = 0.125
 """A first measurement is paid for once, and then stored."""
+_PLAIN_PROBE_FACTOR = 4
+"""A plain step has little to gain from another width, so its probes are charged this many times their cost."""
 _MIN_CYCLES_BETWEEN_PROBES = 8
+_MEMBER_ROWS = 8
+"""The host's work for a member, whatever it drafts, is taken to be that of this many rows."""
+_PLAIN_SAMPLES, _PLAIN_STALE_CYCLES = 4, 512
+"""Unless drafting clearly pays, this many plain steps are timed at least this often."""
 
 
-def choose_rows(expected: Mapping[int, float], cost_ms: Mapping[int, float], tokens_per_ms: float | None) -> int:
-    """The count that gains most over what its time would have earned; with no rate yet, the best ratio."""
-    if tokens_per_ms is None:
-        return max(cost_ms, key=lambda rows: expected[rows] / cost_ms[rows])
-    return max(cost_ms, key=lambda rows: expected[rows] - tokens_per_ms * cost_ms[rows])
+def worth(expected_tokens: float, cost_ms: float, tokens_per_ms: float | None) -> float:
+    """What a count gains over what its time would have earned; with no rate yet, its own rate."""
+    return expected_tokens / cost_ms if tokens_per_ms is None else expected_tokens - tokens_per_ms * cost_ms
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Allocation:
     member_rows: Sequence[int]
     width: int
     """The pass's rows: the members' and any padding."""
-    predicted_ms: float | None
+    expected_tokens: float
+    cost_ms: float
+    """The estimate for the whole cycle, with the drafter's time and the host's."""
     probe_ms: float | None = None
     """Set if the width was taken to measure it: the time that this is charged."""
 
@@ -60,17 +69,27 @@ class KfBudget:
         calibration: Calibration | None = None,
         costs: Mapping[int, CostTable] | None = None,
     ) -> None:
-        self.rows = sorted(rows)
+        self.rows = tuple(sorted(rows))
         self.calibration = calibration or Calibration()
-        # All three are kept by number of members.
+        self.payoff = Payoff()
+        # All four are kept by number of members.
         self.costs = defaultdict(CostTable, costs or {})
         self._rates: dict[int, _Rate] = defaultdict(lambda: _Rate(32))
         self._drafter_rates: dict[int, _Rate] = defaultdict(lambda: _Rate(16))
-        self._cost_credit_ms = self._drafter_credit_ms = 0.0
-        self._cycles_since_probe = 0
+        self._plain_samples_due: dict[int, int] = defaultdict(lambda: _PLAIN_SAMPLES)
+        self._host_row_ms = self._cost_credit_ms = self._drafter_credit_ms = 0.0
+        self._cycles_since_probe = self._looks_since_plain = 0
 
     def tokens_per_ms(self, members: int) -> float | None:
         return self._rates[members].tokens_per_ms
+
+    def plain_ms(self, members: int) -> float:
+        """The time of a cycle that does not speculate."""
+        table = self.costs[members]
+        return table.plain_cycle_ms() or table.estimates_ms([members])[members]
+
+    def should_look(self, members: int) -> bool:
+        return self.payoff.should_look and (self.payoff.is_clear or not self._plain_samples_due[members])
 
     def should_draft(self, members: int) -> bool:
         """Whether the drafter's recent guesses repaid their time. One that did not is still tried now and then."""
@@ -78,50 +97,86 @@ class KfBudget:
         return earned is None or usual is None or earned >= usual or self._drafter_credit_ms > 0
 
     def allocate(
-        self,
-        path_probs: Sequence[Sequence[float]],
-        context_tokens: int,
-        max_rows: int,
-        draft_ms: float = 0.0,
-        may_probe: bool = True,
+        self, path_probs: Sequence[Iterable[float]], max_rows: int, draft_ms: float = 0.0, may_probe: bool = True
     ) -> Allocation:
-        """`path_probs` has each member's drafted nodes, best first. Every member gets its anchor."""
-        members = len(path_probs)
-        nodes = sorted(((p, member) for member, probs in enumerate(path_probs) for p in probs), key=lambda n: -n[0])
-        table = self.costs[members]
-        table.set_context(context_tokens)
-        counts = self._counts(members, members + len(nodes), max_rows)
-        gains = list(accumulate((p for p, _ in nodes), initial=float(members)))
-        expected = {rows: gains[min(rows - members, len(nodes))] for rows in counts}
-        cost_ms = {rows: draft_ms + verify_ms for rows, verify_ms in table.estimates_ms(counts).items()}
-        width = choose_rows(expected, cost_ms, self.tokens_per_ms(members))
+        """`path_probs` has each member's drafted nodes, best first. Every member gets its anchor.
 
-        # Counts that look bad are never chosen, so a wrong figure would stand for ever unless it were probed.
-        probe, probe_ms = table.stalest(counts), None
-        if may_probe and probe != width and self._cycles_since_probe >= _MIN_CYCLES_BETWEEN_PROBES:
-            regret_ms = max(cost_ms[probe] - expected[probe] * cost_ms[width] / expected[width], 0)
-            regret_ms *= 1 if table.is_trusted(probe) else _NEW_COUNT_DISCOUNT
+        Nodes are taken, best first across members, only while some wider count could still be chosen.
+        """
+        members, rate = len(path_probs), self.tokens_per_ms(len(path_probs))
+        counts = _counts(self.rows, members, max_rows)
+        cost_ms = self._cycle_costs_ms(members, counts, draft_ms)
+        nodes = _Nodes(path_probs)
+        width, best = 0, float("-inf")
+        for rows in counts:
+            if width and rows > nodes.reach:
+                break
+            # No node is likelier than the next, which bounds what this count can give without building it.
+            while (bound := worth(nodes.most_tokens(rows), cost_ms[rows], rate)) > best and nodes.take(rows):
+                pass
+            if bound > best:
+                width, best = rows, bound
+        allocation = Allocation(nodes.member_rows(width), width, nodes.tokens(width), cost_ms[width])
+        if may_probe and (probe := self._probe(allocation, nodes, cost_ms)):
+            width, probe_ms = probe
+            while nodes.take(width):
+                pass
+            return Allocation(nodes.member_rows(width), width, nodes.tokens(width), cost_ms[width], probe_ms)
+        return allocation
+
+    def allocate_plain(self, members: int, max_rows: int) -> Allocation:
+        """One row a member, padded to the cheapest width."""
+        counts = _counts(self.rows, members, min(max_rows, _reach(members)))
+        cost_ms = self._cycle_costs_ms(members, counts, 0.0)
+        width = min(cost_ms, key=cost_ms.__getitem__)
+        if len(counts) > 1 and self._cycles_since_probe >= _MIN_CYCLES_BETWEEN_PROBES:
+            probe = self.costs[members].stalest(counts)
+            # A pass is timed alone, so a probe also loses what running ahead gains.
+            regret_ms = max(cost_ms[probe] - min(self.plain_ms(members), cost_ms[width]), 0)
+            regret_ms *= _PLAIN_PROBE_FACTOR if self.costs[members].is_trusted(probe) else 1
             if regret_ms < self._cost_credit_ms:
-                width, probe_ms = probe, regret_ms
+                return Allocation([1] * members, probe, members, cost_ms[probe], regret_ms)
+        return Allocation([1] * members, width, members, cost_ms[width])
 
-        member_rows = [1] * members
-        for _, member in nodes[: width - members]:
-            member_rows[member] += 1
-        return Allocation(member_rows, width, table.measured_ms().get(width), probe_ms)
+    def expected_gain(self, allocation: Allocation) -> float:
+        """In plain steps."""
+        members = len(allocation.member_rows)
+        return allocation.expected_tokens / members - allocation.cost_ms / self.plain_ms(members)
 
-    def observe_cycle(self, allocation: Allocation, verify_ms: float, draft_ms: float, tokens: int) -> None:
-        """For a cycle that did nothing but decode."""
+    def observe_pass(self, allocation: Allocation, timing: Timing, tokens: int, has_looked: bool = True) -> None:
+        """For a cycle whose pass ran by itself."""
         members, width = len(allocation.member_rows), allocation.width
-        table, elapsed_ms = self.costs[members], verify_ms + draft_ms
-        table.observe(width, verify_ms)
+        table = self.costs[members]
+        was_trusted = table.is_trusted(width)
+        table.observe(width, timing.verify_ms)
         # The table's figure, so that a compilation or a pause does not make time look cheap for many cycles.
-        self._rates[members].add(tokens, draft_ms + min(verify_ms, 2 * table.measured_ms().get(width, verify_ms)))
-        self._cycles_since_probe += 1
+        verify_ms = min(timing.verify_ms, 2 * (table.pass_ms(width) or timing.verify_ms))
+        cycle_ms = verify_ms + min(timing.draft_ms + timing.idle_ms, 4 * verify_ms)
         if allocation.probe_ms is not None:
             self._cycles_since_probe = 0
             self._cost_credit_ms -= allocation.probe_ms
-        self._cost_credit_ms += PROBE_SHARE * elapsed_ms
-        self._drafter_credit_ms = min(self._drafter_credit_ms + 2 * PROBE_SHARE * elapsed_ms, elapsed_ms)
+        if has_looked:
+            row_ms = min(timing.idle_ms, verify_ms) / (_MEMBER_ROWS * members + width)
+            self._host_row_ms += (row_ms - self._host_row_ms) / 16
+            if allocation.probe_ms is None:
+                self.payoff.observe_look(self.expected_gain(allocation) if was_trusted else tokens / members - 1)
+            if was_trusted:  # a first measurement is paid for once, and then stored
+                self.payoff.observe_gain(tokens / members - cycle_ms / self.plain_ms(members))
+            self._looks_since_plain += 1
+            if self._looks_since_plain > _PLAIN_STALE_CYCLES:
+                self._plain_samples_due.clear()
+        self._observe_time(members, tokens, cycle_ms)
+
+    def observe_plain(self, members: int, cycle_ms: float, is_typical: bool) -> None:
+        """For a plain step. The first and last of those that run ahead are not typical, and looking pays for them."""
+        plain_ms = self.plain_ms(members)
+        if is_typical:
+            self.costs[members].observe_plain_cycle(cycle_ms)
+            self._plain_samples_due[members] = max(self._plain_samples_due[members] - 1, 0)
+            self._looks_since_plain = 0
+        else:
+            self.payoff.observe_gain(1 - min(cycle_ms / plain_ms, 2))
+        self._observe_time(members, members, min(cycle_ms, 2 * plain_ms))
 
     def observe_drafter(self, allocation: Allocation, draft_ms: float, rows: int, accepted_rows: int) -> None:
         """The drafter answers for its own time, and for its rows' share of what the pass cost over a plain step."""
@@ -132,9 +187,83 @@ class KfBudget:
         self._drafter_rates[members].add(accepted_rows, spent_ms)
         self._drafter_credit_ms = max(self._drafter_credit_ms - spent_ms, -spent_ms)
 
-    def _counts(self, members: int, available_rows: int, max_rows: int) -> list[int]:
-        """A batch may take an allowed count in all, or for each member. Padding reaches only so far past the drafts."""
-        counts = sorted({rows for allowed in self.rows for rows in (allowed, allowed * members) if rows >= members})
-        reach = 1 if available_rows == 1 else max(2 * available_rows, 8)
-        counts = [rows for rows in counts if rows <= max_rows] or [members]
-        return [rows for rows in counts if rows <= reach] or counts[:1]
+    def _observe_time(self, members: int, tokens: int, cycle_ms: float) -> None:
+        self._rates[members].add(tokens, cycle_ms)
+        self._cycles_since_probe += 1
+        self._cost_credit_ms += PROBE_SHARE * cycle_ms
+        self._drafter_credit_ms = min(self._drafter_credit_ms + 2 * PROBE_SHARE * cycle_ms, cycle_ms)
+        self.payoff.observe_time(min(cycle_ms / self.plain_ms(members), 4))
+
+    def _cycle_costs_ms(self, members: int, counts: Sequence[int], draft_ms: float) -> dict[int, float]:
+        row_ms = self._host_row_ms
+        fixed_ms = draft_ms + _MEMBER_ROWS * members * row_ms
+        return {rows: fixed_ms + rows * row_ms + ms for rows, ms in self.costs[members].estimates_ms(counts).items()}
+
+    def _probe(self, chosen: Allocation, nodes: "_Nodes", cost_ms: Mapping[int, float]) -> tuple[int, float] | None:
+        """Counts that look bad are never chosen, so a wrong figure would stand for ever unless it were probed."""
+        if self._cycles_since_probe < _MIN_CYCLES_BETWEEN_PROBES:
+            return None
+        table = self.costs[len(chosen.member_rows)]
+        probe = table.stalest([rows for rows in cost_ms if rows <= nodes.reach] or [chosen.width])
+        regret_ms = max(cost_ms[probe] - nodes.tokens(probe) * chosen.cost_ms / chosen.expected_tokens, 0)
+        regret_ms *= 1 if table.is_trusted(probe) else _NEW_COUNT_DISCOUNT
+        return (probe, regret_ms) if probe != chosen.width and regret_ms < self._cost_credit_ms else None
+
+
+class _Nodes:
+    """The members' drafted nodes, best first. A member's next node is asked for only when its last was taken."""
+
+    def __init__(self, path_probs: Sequence[Iterable[float]]) -> None:
+        self._members = len(path_probs)
+        self._untaken: list[Iterator[float]] = [iter(probs) for probs in path_probs]
+        self._next = [(-p, member) for member, probs in enumerate(self._untaken) if (p := next(probs, 0.0))]
+        heapq.heapify(self._next)
+        self._owners: list[int] = []
+        self._sums = [float(self._members)]
+
+    @property
+    def reach(self) -> float:
+        return float("inf") if self._next else _reach(self._members + len(self._owners))
+
+    def take(self, rows: int) -> bool:
+        """Take one more node, unless there is none or a pass of this many rows is full."""
+        if not self._next or self._members + len(self._owners) >= rows:
+            return False
+        negated_prob, member = self._next[0]
+        self._owners.append(member)
+        self._sums.append(self._sums[-1] - negated_prob)
+        if p := next(self._untaken[member], 0.0):
+            heapq.heapreplace(self._next, (-p, member))
+        else:
+            heapq.heappop(self._next)
+        return True
+
+    def tokens(self, rows: int) -> float:
+        """What a pass of this many rows is expected to write, from the nodes taken so far."""
+        return self._sums[min(rows - self._members, len(self._owners))]
+
+    def most_tokens(self, rows: int) -> float:
+        missing = rows - self._members - len(self._owners)
+        return self._sums[-1] - missing * self._next[0][0] if missing > 0 and self._next else self.tokens(rows)
+
+    def member_rows(self, rows: int) -> list[int]:
+        member_rows = [1] * self._members
+        for member in self._owners[: rows - self._members]:
+            member_rows[member] += 1
+        return member_rows
+
+
+def _reach(available_rows: int) -> int:
+    """Padding goes only so far past the rows that there are."""
+    return 1 if available_rows == 1 else max(2 * available_rows, 8)
+
+
+def _counts(allowed: tuple[int, ...], members: int, max_rows: int) -> list[int]:
+    counts = _all_counts(allowed, members)
+    return [rows for rows in counts if rows <= max_rows] or [members]
+
+
+@cache
+def _all_counts(allowed: tuple[int, ...], members: int) -> list[int]:
+    """A batch may take an allowed count in all, or for each member."""
+    return sorted({rows for count in allowed for rows in (count, count * members) if rows >= members})

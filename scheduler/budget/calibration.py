@@ -26,6 +26,8 @@ class Calibration:
     def __init__(self, records: Iterable[Record] = ()) -> None:
         self.records = deque(records, MAX_RECORDS)
         self.curves: dict[CurveKey, tuple[float, float]] = {}
+        self.is_learning = True
+        """A benchmark on random weights clears this, to pay for the fits without using them."""
         self._cycles = 0
         self.refit()
 
@@ -39,11 +41,13 @@ class Calibration:
         return self.curves.get(key, _IDENTITY)[1] >= 0
 
     def observe(self, records: Iterable[Record]) -> None:
-        """Called once a cycle."""
+        """Called once for each cycle that has records."""
         self.records.extend(records)
         self._cycles += 1
         if self._cycles % REFIT_CYCLES == 0:
             self.refit()
+            if not self.is_learning:
+                self.curves = {}
 
     def refit(self) -> None:
         """A source whose records have all left the window keeps its last curves."""

@@ -1,74 +1,115 @@
 """What a verifying pass costs on this machine, for one number of members: a base by context, an offset by rows."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import median
 
 _SAMPLES = 7
 """Kept for each count. Their median ignores a pass that something else interrupted."""
 _TRUSTED_SAMPLES = 3
 _STALE_PASSES = 32
+_STALE_SHARE = 0.75
+"""A count that was not seen for a while, and now takes less than this share of its time, is measured afresh."""
 _BASE_GAIN = 0.2
-_MAX_BASE_STEP = 0.25
-"""As a share of the predicted time."""
+_MAX_BASE_ERROR = 0.1
+"""One pass moves the base as if it had missed its predicted time by at most this share."""
 _GUESS_EXPONENT = 0.25
 """A count never measured is guessed cheap, as rows to this power, so that it gets tried when it could pay."""
+_PLAIN_CYCLE = 0
+"""No pass has this many rows, so it is the key of a plain step's whole cycle, which shares the passes' base."""
 
 
-@dataclass
 class CostTable:
-    base_ms: dict[int, float] = field(default_factory=dict)
-    """By context band, each √2 times as long as the last."""
-    offsets_ms: dict[int, list[float]] = field(default_factory=dict)
-    """Recent samples, by rows. Cost need not rise with rows, so no line is fitted."""
+    """The device's thread writes it. Its dictionaries are replaced when they grow, so that others may read it."""
 
-    def __post_init__(self) -> None:
-        self._medians_ms = {rows: median(samples) for rows, samples in self.offsets_ms.items()}
+    def __init__(
+        self, base_ms: Mapping[int, float] | None = None, offsets_ms: Mapping[int, Sequence[float]] | None = None
+    ) -> None:
+        self.base_ms = dict(base_ms or {})
+        """By context band, each √2 times as long as the last."""
+        self._samples_ms = dict(offsets_ms or {})
+        self._medians_ms = {rows: median(samples) for rows, samples in sorted(self._samples_ms.items())}
         self._band = min(self.base_ms, default=0)
-        self._passes = 0
+        self._passes = self._repeats = 0
         self._last_pass: dict[int, int] = {}
+        self._guesses: dict[int, tuple[int, float]] = {}
+
+    @property
+    def offsets_ms(self) -> dict[int, Sequence[float]]:
+        """Recent samples, by rows. Cost need not rise with rows, so no line is fitted."""
+        return {rows: samples for rows, samples in self._samples_ms.items() if rows != _PLAIN_CYCLE}
 
     def set_context(self, num_tokens: int) -> None:
         self._band = round(2 * math.log2(max(num_tokens, 256) / 256))
 
     def measured_ms(self) -> dict[int, float]:
         base_ms = self._nearest_base_ms()
-        return {rows: max(base_ms + offset_ms, 1e-3) for rows, offset_ms in sorted(self._medians_ms.items())}
+        return {rows: max(base_ms + ms, 1e-3) for rows, ms in self._medians_ms.items() if rows != _PLAIN_CYCLE}
 
-    def estimates_ms(self, counts: list[int]) -> dict[int, float]:
+    def pass_ms(self, rows: int) -> float | None:
+        offset_ms = self._medians_ms.get(rows)
+        return None if offset_ms is None else max(self._nearest_base_ms() + offset_ms, 1e-3)
+
+    def plain_cycle_ms(self) -> float | None:
+        """From one plain step's picks to the next one's, with whatever they gain by running ahead."""
+        return self.pass_ms(_PLAIN_CYCLE)
+
+    def estimates_ms(self, counts: Iterable[int]) -> dict[int, float]:
         measured = self.measured_ms() or {1: 1.0}
 
         def guess_ms(rows: int) -> float:
-            nearest = min(measured, key=lambda known: abs(math.log(known / rows)))
-            return measured[nearest] * math.pow(rows / nearest, _GUESS_EXPONENT)
+            if rows not in self._guesses:
+                nearest = min(measured, key=lambda known: abs(math.log(known / rows)))
+                self._guesses[rows] = nearest, math.pow(rows / nearest, _GUESS_EXPONENT)
+            nearest, factor = self._guesses[rows]
+            return measured[nearest] * factor
 
         return {rows: measured.get(rows) or guess_ms(rows) for rows in counts}
 
-    def stalest(self, counts: list[int]) -> int:
+    def stalest(self, counts: Iterable[int]) -> int:
         return min(counts, key=lambda rows: (self.is_trusted(rows), self._last_pass.get(rows, 0)))
 
     def is_trusted(self, rows: int) -> bool:
         """It has enough samples to outvote an outlier."""
-        return len(self.offsets_ms.get(rows, ())) >= _TRUSTED_SAMPLES
+        return len(self._samples_ms.get(rows, ())) >= _TRUSTED_SAMPLES
+
+    def observe_plain_cycle(self, elapsed_ms: float) -> None:
+        self._last_pass.setdefault(_PLAIN_CYCLE, 0)  # the passes before it have compiled its kernels
+        self.observe(_PLAIN_CYCLE, elapsed_ms)
 
     def observe(self, rows: int, elapsed_ms: float) -> None:
         self._passes += 1
         last_pass, self._last_pass[rows] = self._last_pass.get(rows), self._passes
         if last_pass is None:
             return  # a process's first pass at a width compiles its kernels
+        self._repeats = self._repeats + 1 if last_pass == self._passes - 1 else 0
         if self._band not in self.base_ms:
-            if self.base_ms and rows not in self._medians_ms:
-                return  # the time cannot be split between two unknowns
-            self.base_ms[self._band] = elapsed_ms - self._medians_ms.get(rows, 0)
+            self.base_ms = self.base_ms | {self._band: elapsed_ms - self._likely_offset_ms(rows)}
         base_ms = self.base_ms[self._band]
         predicted_ms = base_ms + self._medians_ms.get(rows, 0)
-        if self._passes - last_pass > _STALE_PASSES and elapsed_ms < (1 - _MAX_BASE_STEP) * predicted_ms:
-            self.offsets_ms[rows] = []  # interruptions only slow a pass, so it is the old samples that are wrong
-        if self.is_trusted(rows):
-            limit_ms = _MAX_BASE_STEP * abs(predicted_ms)
+        is_stale = self._passes - last_pass > _STALE_PASSES and elapsed_ms < _STALE_SHARE * predicted_ms
+        # Interruptions only slow a pass, so it is the old samples that are wrong.
+        samples = () if is_stale else self._samples_ms.get(rows, ())
+        if len(samples) >= _TRUSTED_SAMPLES:
+            limit_ms = _MAX_BASE_ERROR * abs(predicted_ms)
             self.base_ms[self._band] += _BASE_GAIN * min(max(elapsed_ms - predicted_ms, -limit_ms), limit_ms)
-        samples = self.offsets_ms[rows] = [*self.offsets_ms.get(rows, ()), elapsed_ms - base_ms][-_SAMPLES:]
-        self._medians_ms[rows] = median(samples)
+            if self._repeats > _SAMPLES:
+                return  # a long run at one count says nothing about how it compares with the others
+        samples = [*samples, elapsed_ms - base_ms][-_SAMPLES:]
+        if rows in self._medians_ms:
+            self._samples_ms[rows], self._medians_ms[rows] = samples, median(samples)
+        else:
+            self._samples_ms, self._guesses = self._samples_ms | {rows: samples}, {}
+            self._medians_ms = dict(sorted((self._medians_ms | {rows: median(samples)}).items()))
+
+    def _likely_offset_ms(self, rows: int) -> float:
+        """When the band and the count are both new, the guess splits the time, and later passes correct it."""
+        if rows in self._medians_ms or rows == _PLAIN_CYCLE or not self.measured_ms():
+            return self._medians_ms.get(rows, 0.0)
+        return self.estimates_ms([rows])[rows] - self._nearest_base_ms()
 
     def _nearest_base_ms(self) -> float:
-        return self.base_ms[min(self.base_ms, key=lambda band: abs(band - self._band))] if self.base_ms else 0.0
+        by_band = self.base_ms
+        if self._band in by_band or not by_band:
+            return by_band.get(self._band, 0.0)
+        return by_band[min(by_band, key=lambda band: abs(band - self._band))]

@@ -28,7 +28,7 @@ class Ledger:
         self.state_limit_bytes = spare_bytes - self.scratch_bytes
         """For sequences, live and cached."""
 
-        fitting_tokens = (self.state_limit_bytes - self.live_bytes(0)) // max(footprint.token_bytes, 1)
+        fitting_tokens = self.tokens_in(self.state_limit_bytes - self.live_bytes(0))
         if fitting_tokens < _MIN_CONTEXT_TOKENS:
             needed_bytes = self.weights_bytes + self.live_bytes(_MIN_CONTEXT_TOKENS) * 4 // 3 + self.scratch_bytes
             raise TooLittleMemory(
@@ -45,10 +45,15 @@ class Ledger:
         """With room for the next cycle's rows."""
         return self.state_bytes(num_tokens + MAX_TREE_ROWS, num_checkpoints)
 
-    def max_prefill_rows(self, context_tokens: int) -> int:
-        """Of a pass whose longest sequence has this many tokens."""
-        row_bytes = self._row_bytes(context_tokens)
-        return min(max(self.scratch_bytes // 2 // row_bytes, 1), MAX_PASS_ROWS) if row_bytes else MAX_PASS_ROWS
+    def tokens_in(self, num_bytes: int) -> int:
+        return num_bytes // max(self._footprint.token_bytes, 1)
+
+    def max_prefill_rows(self, read_tokens: int) -> int:
+        """The longest slice after this many tokens of a prompt, if it has the pass to itself. A power of two."""
+        rows = MAX_PASS_ROWS
+        while rows > 1 and rows * self._row_bytes(read_tokens + rows) > self.scratch_bytes // 2:
+            rows //= 2
+        return rows
 
     def max_decode_rows(self, context_tokens: int) -> int:
         return self.scratch_bytes // 4 // (self._row_bytes(context_tokens) + self._logit_row_bytes)

@@ -19,6 +19,7 @@ from kapitsad.scheduler.memory.prefix import (
     turn_of,
 )
 from kapitsad.scheduler.seq import Seq
+from kapitsad.scheduler.stream import Stream
 
 MAX_PARKED = 64
 _HEADROOM_TOKENS = 256
@@ -51,7 +52,7 @@ class Pool:
 
     def arrange(self) -> list[Seq]:
         """Between cycles. Returns the sequences that can take part in the next."""
-        for seq in [seq for seq in self.running if seq.outcome]:
+        for seq in [seq for seq in self.running if seq.stream.outcome]:
             self._park(seq)
         while not self.make_room(0) and self._shed():
             pass
@@ -60,11 +61,11 @@ class Pool:
                 del seq.boundaries[0]
                 self._snapshot(seq)
         self._admit()
-        return [seq for seq in self.running if seq.stalled_at_s is None][: self._max_batch]
+        return [seq for seq in self.running if not seq.is_stalled][: self._max_batch]
 
-    def withdraw(self, seq: Seq) -> None:
-        """A request that ended while it waited."""
-        if seq in self.waiting:
+    def withdraw(self, stream: Stream) -> None:
+        """A request that ended, perhaps while it waited."""
+        if seq := next((seq for seq in self.waiting if seq.stream is stream), None):
             self.waiting.remove(seq)
             self._leaders.pop(seq, None)
 
@@ -75,7 +76,7 @@ class Pool:
             self.queue(Free(seq_id))
             for seq in [seq for seq in self.running if seq.id == seq_id]:
                 self.running.remove(seq)
-                seq.fail(message)
+                seq.stream.fail(message)
 
     def is_at_rest(self, seq_id: int, prefix: Prefix) -> bool:
         """Still parked, and the device has been told so."""
@@ -87,11 +88,15 @@ class Pool:
     def cache_bytes(self) -> int:
         return sum(({i: self.bytes_of(prefix) for i, prefix in self.parked.items()} | self.in_transit).values())
 
+    def spare_tokens(self) -> int:
+        """How far the running sequences may grow, all together, before the next cycle needs room to be made."""
+        return self._ledger.tokens_in(self._ledger.state_limit_bytes - self.sequences_bytes() - self.cache_bytes())
+
     def bytes_of(self, prefix: Prefix) -> int:
         return self._ledger.state_bytes(len(prefix.tokens), len(prefix.checkpoints or ()))
 
     def make_room(self, wanted_bytes: int, keep_id: int | None = None) -> bool:
-        """Evict until `wanted_bytes` are free. If that cannot be done, an optional wish evicts nothing."""
+        """Evict until `wanted_bytes` are free. If some are wanted, and evicting all would not do, evict nothing."""
         excess_bytes = self.sequences_bytes() + self.cache_bytes() + wanted_bytes - self._ledger.state_limit_bytes
         if excess_bytes <= 0:
             return True
@@ -105,11 +110,11 @@ class Pool:
 
     def _admit(self) -> None:
         """In order of arrival, so that a large request is not starved; only one that waits for a prefix is passed."""
-        active = sum(seq.stalled_at_s is None for seq in self.running)
+        active = sum(not seq.is_stalled for seq in self.running)
         passed = []
         while self.waiting and active < self._max_batch:
             seq = self.waiting[0]
-            if seq.stalled_at_s is not None or seq.is_loading or self._is_following(seq):
+            if seq.is_stalled or seq.is_loading or self._is_following(seq):
                 passed.append(self.waiting.popleft())
                 continue
             if not self._fits_beside_running(seq):
@@ -139,20 +144,20 @@ class Pool:
         inherited = [at for at in checkpoints if at <= cached_tokens]
         wanted_bytes = self._ledger.live_bytes(seq.num_tokens, len(inherited))
         prefix, turn = self.parked.get(source_id), turn_of(seq.request, seq.num_tokens)
+        state_id = seq.id
         if not cached_tokens:
             self.queue(Open(seq.id))
         elif prefix and (prefix.is_replaced_by(seq.tokens, turn) or not self.make_room(wanted_bytes, source_id)):
             # Taken over, so that a conversation's KV is stored once.
             del self.parked[source_id]
-            seq.id = source_id
+            state_id = source_id
             self.queue(Restore(source_id, cached_tokens))
         else:
             if prefix:
                 prefix.used_at_s = time.monotonic()
             self.queue(*(Flush(s.id, s.take_pend_path()) for s in self.running if s.id == source_id))
             self.queue(Fork(source_id, seq.id, cached_tokens))
-        seq.start(cached_tokens)
-        seq.checkpoints = inherited
+        seq.start(state_id, cached_tokens, inherited)
         if self._checkpoints:
             seq.boundaries = self._boundaries(seq, shared_tokens)
         self.running.append(seq)
@@ -176,7 +181,7 @@ class Pool:
         return *best, longest_tokens
 
     def _boundaries(self, seq: Seq, shared_tokens: int) -> list[int]:
-        prompt_tokens = seq.stats.prompt_tokens
+        prompt_tokens = seq.num_prompt_tokens
         wanted = set(seq.request.boundaries or [prompt_tokens - 1])
         if shared_tokens - seq.num_computed >= _WORTH_A_STOP_TOKENS:
             wanted.add(shared_tokens)  # two prompts parted here, and a third may
@@ -255,7 +260,7 @@ class Pool:
         return True
 
     def _preempt_stalled(self) -> bool:
-        stalled = [seq for seq in self.running if seq.stalled_at_s is not None]
+        stalled = [seq for seq in self.running if seq.is_stalled]
         if stalled:
             self._preempt(stalled[-1])
         return bool(stalled)
@@ -265,8 +270,7 @@ class Pool:
         self.running.remove(seq)
         self.waiting.append(seq)
         self.queue(Free(seq.id))
-        seq.num_computed, seq.pend_path, seq.checkpoints = 0, (), []
-        seq.stats.preemptions += 1
+        seq.set_aside()
 
     def _least_worth_first(self) -> list[int]:
         now_s = time.monotonic()

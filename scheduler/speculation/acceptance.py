@@ -1,24 +1,26 @@
 """Which drafted rows the target keeps."""
 
 import random
+from bisect import bisect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from kapitsad.kernels.plan import Picks
 from kapitsad.scheduler.report import Record
-from kapitsad.scheduler.speculation.builder import Node, tempered
-from kapitsad.scheduler.speculation.sources import Path, Source
+from kapitsad.scheduler.speculation.builder import Node, Tree, anchor_node, tempered_weights, without
+from kapitsad.scheduler.speculation.sources import Path
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Proposal:
     """One member's rows in one cycle."""
 
     nodes: Sequence[Node]
-    """All that was built, of which the budget took the first `planned_rows`."""
-    planned_rows: int
+    """Those that the budget took."""
     tokens: Sequence[int]
     """The rows' tokens. A drawn chain has its own, and ends early if a draw has no children."""
+    tree: Tree | None = None
     draws: Sequence[Mapping[int, float]] = ()
 
     @property
@@ -27,29 +29,33 @@ class Proposal:
 
     @property
     def expected_tokens(self) -> float:
-        return sum(node.path_prob for node in self.nodes[: self.planned_rows])
+        return sum([node.path_prob for node in self.nodes])
 
 
-def fixed(nodes: Sequence[Node], rows: int) -> Proposal:
+def plain(anchor: int) -> Proposal:
+    return Proposal((anchor_node(anchor),), (anchor,))
+
+
+def fixed(tree: Tree, rows: int) -> Proposal:
     """The tree's own tokens, to be matched against the target's picks."""
-    return Proposal(nodes, rows, [node.token for node in nodes[:rows]])
+    nodes = tree.nodes[:rows]
+    return Proposal(nodes, [node.token for node in nodes], tree)
 
 
-def drawn(
-    nodes: Sequence[Node], rows: int, source: Source, temperature: float, excluded: frozenset[int], rng: random.Random
-) -> Proposal:
-    """A chain for the ratio test. Its source and `rows` must be settled without sight of any draw."""
+def drawn(tree: Tree, rows: int, rng: random.Random) -> Proposal:
+    """A chain for the ratio test. Its one source and `rows` must be settled without sight of any draw."""
+    nodes, rules, (source,) = tree.nodes[:rows], tree.rules, tree.sources
     if not source.is_distribution:
-        return Proposal(nodes, rows, fixed(nodes, rows).tokens, [{node.token: 1.0} for node in nodes[1:rows]])
+        return Proposal(nodes, [node.token for node in nodes], tree, [{node.token: 1.0} for node in nodes[1:]])
     path: Path = ()
     draws: list[dict[int, float]] = []
-    while len(draws) < rows - 1:
-        children = {token: q for token, q in source.children(path).items() if token not in excluded}
-        if not children:
-            break
-        draws.append(tempered(children, temperature))
-        path += tuple(rng.choices(list(draws[-1]), list(draws[-1].values())))
-    return Proposal(nodes, rows, [nodes[0].token, *path], draws)
+    while len(draws) < rows - 1 and (children := without(source.children(path), rules.excluded)):
+        weights = tempered_weights(children, rules.temperature)
+        bounds = list(accumulate(weights))
+        total = bounds[-1]
+        draws.append({token: weight / total for token, weight in zip(children, weights, strict=True)})
+        path += (list(children)[bisect(bounds, rng.random() * total, hi=len(bounds) - 1)],)
+    return Proposal(nodes, [nodes[0].token, *path], tree, draws)
 
 
 def accept(proposal: Proposal, picks: Picks, rng: random.Random) -> list[int]:
@@ -61,11 +67,11 @@ def accept(proposal: Proposal, picks: Picks, rng: random.Random) -> list[int]:
             if rng.random() * q[token] >= p:  # accepted with probability min(1, p / q)
                 break
             path.append(len(path))
-        return path
-    picked = picks.tokens.tolist()
-    for row, (token, parent) in enumerate(zip(proposal.tokens, proposal.parents, strict=True)):
-        if parent == path[-1] and token == picked[parent]:
-            path.append(row)
+    elif len(proposal.tokens) > 1:
+        picked = picks.tokens.tolist()
+        for row, (token, node) in enumerate(zip(proposal.tokens, proposal.nodes, strict=False)):
+            if node.parent == path[-1] and token == picked[node.parent]:
+                path.append(row)
     return path
 
 
@@ -75,9 +81,10 @@ def records_of(proposal: Proposal, path: Sequence[int], last_pick: int) -> list[
     The last pick also settles the best child that the budget left out. Without that record, a source that was once
     rated too low to verify could never show that it has improved.
     """
-    nodes, rows = proposal.nodes, proposal.planned_rows
-    records = [Record(n.key, n.q, row in path) for row, n in enumerate(nodes[:rows]) if n.parent in path]
-    left_out = next((node for node in nodes[rows:] if node.parent == path[-1]), None)
+    if proposal.tree is None:
+        return []
+    records = [Record(n.key, n.q, row in path) for row, n in enumerate(proposal.nodes) if n.parent in path]
+    left_out = proposal.tree.best_left_out(path[-1], len(proposal.nodes))
     if left_out and not (left_out.key.acceptance == "ratio" and left_out.key.source == "drafter"):
         records.append(Record(left_out.key, left_out.q, left_out.token == last_pick))
     return records

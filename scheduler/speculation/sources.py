@@ -2,14 +2,18 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
 
 from kapitsad.kernels.plan import LEAF, Ints, Lattice
+from kapitsad.scheduler.speculation.index import MAX_MATCH_TOKENS, PIECE_TOKENS, Place, TextIndex
 
 Path = tuple[int, ...]
 MAX_CHILDREN = 16
+_EXPECTED_REPLY_TOKENS = 16_384
+_NO_CHILDREN: Mapping[int, float] = {}
 
 
 class Source(Protocol):
@@ -21,81 +25,121 @@ class Source(Protocol):
         """Tokens and their q. A path is asked for only after its parent."""
 
 
-class Lookup:
-    """Continues the earlier places that end as the conversation now does.
+class _Copier:
+    """Continues the places in a text that end as the conversation now does.
 
     Each place votes for its next token with the square of its match length, against a fixed vote for none of them.
-    A place in the prompt votes more: a reply copies its prompt more faithfully than it repeats itself.
     """
 
-    name, is_distribution = "lookup", False
-    _MAX_PLACES, _MAX_MATCH_TOKENS, _NONE_VOTE, _PROMPT_WEIGHT = 32, 48, 8.0, 4
+    is_distribution = False
+    _NONE_VOTE, _FAVOURED_WEIGHT = 8.0, 4
 
-    def __init__(self, history: Ints, num_prompt_tokens: int) -> None:
-        self._history, self._num_prompt_tokens = history, num_prompt_tokens
-        self._places: dict[Path, list[tuple[int, int]]] = {(): self._search()}
+    def __init__(self, expected_tokens: int) -> None:
+        self._index = TextIndex(expected_tokens)
+        self._places: dict[Path, list[Place]] = {}
+        self._favoured = range(0)
+        """The positions whose votes weigh more."""
 
     def children(self, path: Path) -> Mapping[int, float]:
+        if not (places := self._places.get(path)):
+            return _NO_CHILDREN
         votes: dict[int, float] = {}
-        size = len(self._history)
-        for position, match_tokens in self._places.get(path, ()):
-            # A repeating pattern runs on into the draft itself.
-            token = int(self._history[position]) if position < size else path[position - size]
-            weight = self._PROMPT_WEIGHT if position < self._num_prompt_tokens else 1
-            votes[token] = votes.get(token, 0) + weight * min(match_tokens, self._MAX_MATCH_TOKENS) ** 2
-            self._places.setdefault((*path, token), []).append((position + 1, match_tokens + 1))
-        total = self._NONE_VOTE + sum(votes.values())
-        return {token: votes[token] / total for token in sorted(votes, key=lambda t: -votes[t])[:MAX_CHILDREN]}
+        followers: dict[int, list[Place]] = {}
+        index, size, total = self._index, len(self._index), self._NONE_VOTE
+        for position, match_tokens in places:
+            token = index[position] if position < size else self._past_the_end(path, position - size)
+            if token is not None:
+                vote = match_tokens * match_tokens * (self._FAVOURED_WEIGHT if position in self._favoured else 1)
+                votes[token] = votes.get(token, 0) + vote
+                total += vote
+                followers.setdefault(token, []).append((position + 1, match_tokens + (match_tokens < MAX_MATCH_TOKENS)))
+        children = {}
+        for token in votes if len(votes) <= MAX_CHILDREN else sorted(votes, key=votes.__getitem__)[-MAX_CHILDREN:]:
+            children[token], self._places[*path, token] = votes[token] / total, followers[token]
+        return children
 
-    def _search(self) -> list[tuple[int, int]]:
-        """The longest matches, the latest among equals, as (position of the next token, match length)."""
-        history = self._history
-        ends = np.flatnonzero(history[:-1] == history[-1])
-        for back in range(1, min(8, len(history))):
-            if len(ends) <= self._MAX_PLACES:
-                break
-            longer = ends[(ends >= back) & (history[ends - back] == history[-1 - back])]
-            if not len(longer):
-                break
-            ends = longer
-        ends = ends[-self._MAX_PLACES :]
-        backs = np.arange(min(self._MAX_MATCH_TOKENS, len(history)))
-        places = ends[:, None] - backs
-        lengths = ((places >= 0) & (history[places] == history[-1 - backs])).cumprod(axis=1).sum(axis=1)
-        return list(zip((ends + 1).tolist(), lengths.tolist(), strict=True))
+    def _past_the_end(self, path: Path, offset: int) -> int | None:
+        return None
 
 
-class EchoTable:
+class Lookup(_Copier):
+    """Copies from the conversation itself, favouring the prompt: a reply copies that more faithfully than itself."""
+
+    name = "lookup"
+
+    def __init__(self, num_prompt_tokens: int, max_tokens: int = 0) -> None:
+        super().__init__(num_prompt_tokens + min(max_tokens, _EXPECTED_REPLY_TOKENS))
+        self._favoured, self._is_whole = range(num_prompt_tokens), False
+
+    def catch_up(self, history: Ints) -> bool:
+        return self._index.catch_up(history)
+
+    def is_promising(self, history: Ints) -> bool:
+        return self._index.has_match(history, len(history))
+
+    def aim(self, history: Ints) -> None:
+        """Before each tree. A long history that is not yet indexed to its end is searched as far as it is."""
+        self._is_whole = len(history) - len(self._index) <= PIECE_TOKENS and self._index.catch_up(history)
+        self._places = {(): self._index.places(history, len(history))}
+
+    def _past_the_end(self, path: Path, offset: int) -> int | None:
+        """A repeating pattern runs on into the draft itself."""
+        return path[offset] if self._is_whole else None
+
+
+class Prediction(_Copier):
+    """Copies from the text that the client expects the reply to be.
+
+    After an edit, the places just past the last long match are favoured, so a token or two finds the place again.
+    """
+
+    name = "prediction"
+    _SURE_MATCH_TOKENS, _NEAR_TOKENS = 8, 128
+
+    def __init__(self, tokens: Sequence[int]) -> None:
+        super().__init__(len(tokens))
+        self._tokens, self._favoured = np.array(tokens, np.int32), range(self._NEAR_TOKENS)
+
+    def catch_up(self) -> bool:
+        return self._index.catch_up(self._tokens)
+
+    def is_promising(self, reply: Ints) -> bool:
+        return self._index.has_match(reply, len(self._index))
+
+    def aim(self, reply: Ints) -> None:
+        places = self._index.places(reply, len(self._index))
+        self._places = {(): places}
+        position, match_tokens = max(places, key=lambda place: (place[1], place[0] in self._favoured), default=(0, 0))
+        if match_tokens >= self._SURE_MATCH_TOKENS:
+            self._favoured = range(position, position + self._NEAR_TOKENS)
+
+
+class Echo:
     """The target's own likeliest tokens, as it last gave them after the same one or two tokens of this reply."""
 
+    name, is_distribution = "echo", True
     NUM_TOP = 8
     _MAX_ENTRIES = 8192
 
     def __init__(self) -> None:
-        self._entries: dict[Path, Mapping[int, float]] = {}
+        self._entries: dict[Path, tuple[Sequence[int], Sequence[float]]] = {}
+        self._tail: Path = ()
 
     def remember(self, before: int, token: int, tokens: Sequence[int], logprobs: Sequence[float]) -> None:
-        likeliest = {t: math.exp(logprob) for t, logprob in zip(tokens[: self.NUM_TOP], logprobs, strict=False)}
-        self._entries[before, token] = self._entries[token,] = likeliest
-        while len(self._entries) > self._MAX_ENTRIES:
-            del self._entries[next(iter(self._entries))]
+        self._entries[before, token] = self._entries[token,] = tuple(tokens[: self.NUM_TOP]), tuple(logprobs)
+        if len(self._entries) > self._MAX_ENTRIES:
+            self._entries = dict(list(self._entries.items())[self._MAX_ENTRIES // 4 :])
 
-    def recall(self, context: Path) -> Mapping[int, float]:
-        """Discounted, since so short a context says little: undiscounted, it would drown a long match's evidence."""
-        for length, trust in ((2, 0.5), (1, 0.25)):
-            if likeliest := self._entries.get(context[-length:]):
-                return {token: trust * q for token, q in likeliest.items()}
-        return {}
-
-
-class Echo:
-    name, is_distribution = "echo", True
-
-    def __init__(self, table: EchoTable, history: Ints) -> None:
-        self._table, self._tail = table, tuple(history[-2:].tolist())
+    def aim(self, history: Ints) -> None:
+        self._tail = tuple(history[-2:].tolist())
 
     def children(self, path: Path) -> Mapping[int, float]:
-        return self._table.recall(self._tail + path)
+        """Discounted, since so short a context says little: undiscounted, it would drown a long match's evidence."""
+        context = self._tail + path
+        for length, trust in ((2, 0.5), (1, 0.25)):
+            if entry := self._entries.get(context[-length:]):
+                return {token: trust * math.exp(logprob) for token, logprob in zip(*entry, strict=False)}
+        return _NO_CHILDREN
 
 
 class Drafted:
@@ -104,19 +148,32 @@ class Drafted:
     name, is_distribution = "drafter", True
 
     def __init__(self, lattice: Lattice) -> None:
-        self._tokens, self._q, self._next = lattice.tokens, np.exp(lattice.log_q), lattice.nodes
+        self._lattice = lattice
         self._nodes: dict[Path, int] = {(): 0 if len(lattice.tokens) else LEAF}
+        self._read: dict[int, tuple[list[int], Mapping[int, float]]] = {LEAF: ([], _NO_CHILDREN)}
 
     def children(self, path: Path) -> Mapping[int, float]:
-        if path not in self._nodes:
+        lattice = self._lattice
+        if (node := self._nodes.get(path)) is None:
             parent = self._nodes.get(path[:-1], LEAF)
-            tokens = [] if parent == LEAF else self._tokens[parent].tolist()
-            self._nodes[path] = int(self._next[parent, tokens.index(path[-1])]) if path[-1] in tokens else LEAF
-        node = self._nodes[path]
-        if node == LEAF:
-            return {}
-        # NaN from a broken drafter fails the test too.
-        return {t: q for t, q in zip(self._tokens[node].tolist(), self._q[node].tolist(), strict=True) if 0 < q < 2}
+            tokens = self._read[parent][0]
+            node = self._nodes[path] = (
+                lattice.nodes.item(parent, tokens.index(path[-1])) if path[-1] in tokens else LEAF
+            )
+        if node not in self._read:
+            tokens, log_qs = lattice.tokens[node].tolist(), lattice.log_q[node].tolist()
+            # NaN from a broken drafter fails the test too.
+            self._read[node] = tokens, {t: math.exp(x) for t, x in zip(tokens, log_qs, strict=True) if -80 < x < 1}
+        return self._read[node][1]
+
+    def candidates_by_depth(self, max_depth: int) -> Ints:
+        """[depths, children], down the first child of each node. A block drafter offers no others at those depths."""
+        nodes: list[int] = []
+        node = self._nodes[()]
+        while node != LEAF and len(nodes) < max_depth:
+            nodes.append(node)
+            node = self._lattice.nodes.item(node, 0)
+        return self._lattice.tokens[nodes]
 
 
 class Forced:
@@ -129,4 +186,43 @@ class Forced:
 
     def children(self, path: Path) -> Mapping[int, float]:
         depth = len(path)
-        return {self._tokens[depth]: 0.95} if depth < len(self._tokens) and path == self._tokens[:depth] else {}
+        is_on_it = depth < len(self._tokens) and path == self._tokens[:depth]
+        return {self._tokens[depth]: 0.95} if is_on_it else _NO_CHILDREN
+
+
+class OwnSources:
+    """The sources that live as long as one sequence. Their indexes are made when they are first needed."""
+
+    def __init__(self, num_prompt_tokens: int, max_tokens: int, prediction: Sequence[int]) -> None:
+        self._num_prompt_tokens, self._max_tokens, self._predicted = num_prompt_tokens, max_tokens, prediction
+        self.echo = Echo()
+        self.is_behind = True
+        """A prompt or a prediction is not yet indexed to its end."""
+
+    def catch_up(self, history: Ints) -> None:
+        """Index one more piece, while a pass runs."""
+        is_whole = self._lookup.catch_up(history)
+        self.is_behind = not ((self._prediction is None or self._prediction.catch_up()) and is_whole)
+
+    def is_promising(self, history: Ints) -> bool:
+        """Whether the reply seems to be copying something. It costs far less than a tree."""
+        self.catch_up(history)
+        if self._prediction and self._prediction.is_promising(history[self._num_prompt_tokens :]):
+            return True
+        return self._lookup.is_promising(history)
+
+    def copiers(self, history: Ints) -> list[Source]:
+        """Lookup and any prediction, ready for a tree that follows this history."""
+        self._lookup.aim(history)
+        if self._prediction is None:
+            return [self._lookup]
+        self._prediction.aim(history[self._num_prompt_tokens :])
+        return [self._prediction, self._lookup]
+
+    @cached_property
+    def _lookup(self) -> Lookup:
+        return Lookup(self._num_prompt_tokens, self._max_tokens)
+
+    @cached_property
+    def _prediction(self) -> Prediction | None:
+        return Prediction(self._predicted) if len(self._predicted) else None

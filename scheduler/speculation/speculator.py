@@ -1,212 +1,229 @@
-"""KFlash for the members of one cycle: what each one drafts and verifies, and what the outcome teaches the budget."""
+"""KFlash for the members of one cycle: what each one drafts and verifies."""
 
 import random
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, islice
 
-from kapitsad.kernels.plan import MAX_TREE_ROWS, DraftRequest, DraftResult, Picks, RunnerInfo, Segment, paths_of
+from kapitsad.kernels import plan as p
 from kapitsad.scheduler.budget.budget import Allocation, KfBudget
 from kapitsad.scheduler.config import EngineConfig
-from kapitsad.scheduler.report import Acceptance, CycleReport, Mode
-from kapitsad.scheduler.request import CycleTrace
+from kapitsad.scheduler.report import Acceptance
 from kapitsad.scheduler.seq import Seq
 from kapitsad.scheduler.speculation import acceptance
 from kapitsad.scheduler.speculation.acceptance import Proposal
-from kapitsad.scheduler.speculation.builder import Builder, Node
-from kapitsad.scheduler.speculation.sources import Drafted, Echo, EchoTable, Forced, Lookup, Source
+from kapitsad.scheduler.speculation.builder import MIN_PATH_PROB, Rules, Tree
+from kapitsad.scheduler.speculation.sources import Drafted, Echo, Forced, Source
 
-_STEADY_CYCLES = 4
-"""After this many equal plain steps the next is started early. It cannot then be drafted for."""
+_LONE_ROW = (p.NO_PARENT,)
+_COMPARED_ROWS = 16
+"""Chains from different sources are compared over this many rows."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Step:
-    """The decoding half of a cycle."""
+    """The rows of one cycle."""
 
     members: Sequence[Seq]
-    proposals: Sequence[Proposal]
-    segments: Sequence[Segment]
+    segments: Sequence[p.Segment]
     allocation: Allocation
-    drafts: DraftResult | None
-    run_ahead: bool
-    is_timed: bool
-    """Its time will be that of one pass of its width, and nothing else."""
+    proposals: Sequence[Proposal] = ()
+    """A step that has not looked gets these while it runs, since its anchors may be unknown when it is launched."""
+    has_looked: bool = False
+    may_overlap: bool = False
+    """It is a plain step whose pass need not be timed by itself."""
+    branches: bool = False
+    draft_ms: float | None = None
+    """None if the drafter did not run."""
+    unmasked: set[int] = field(default_factory=set)
+    """The ids of the members whose grammars were too late with the masks of their drafted rows."""
 
 
 class Speculator:
-    def __init__(self, config: EngineConfig, info: RunnerInfo, budget: KfBudget, rng: random.Random) -> None:
-        self._budget, self._rng = budget, rng
-        self._can_rewind = info.capabilities.rewind
-        self._is_on = config.speculation != "off" and self._can_rewind
-        self._has_drafter = self._is_on and info.drafter_kind is not None
+    """Every method is called on the device's thread."""
+
+    def __init__(self, config: EngineConfig, info: p.RunnerInfo, budget: KfBudget, rng: random.Random) -> None:
+        self._budget, self._rng, self._forced_rows = budget, rng, config.forced_rows
+        self.is_on = config.speculation != "off" and info.capabilities.rewind
+        self._has_drafter = info.drafter_kind is not None
         self._trees = config.speculation == "tree" and info.capabilities.trees
         self._batch_trees = self._trees and config.batch == "trees"
         self._pads = info.capabilities.stacking
-        self._max_rows = min(max(budget.rows), MAX_TREE_ROWS)
-        self._ahead: tuple[list[int], Allocation] | None = None
-        self._last_shape: tuple[list[int], int] | None = None
-        self._steady_cycles = 0
+        self._max_rows = min(config.forced_rows or max(budget.rows), p.MAX_TREE_ROWS)
 
-    def draft_requests(self, members: Sequence[Seq]) -> list[DraftRequest]:
-        """Empty if the drafter is not to run."""
-        if not members or not self._wants_drafter(members) or self._prepaid(members):
+    def should_look(self, num_members: int) -> bool:
+        return self.is_on and (bool(self._forced_rows) or self._budget.should_look(num_members))
+
+    def draft_requests(self, members: Sequence[Seq]) -> list[p.DraftRequest]:
+        """For a cycle that looks. Empty if the drafter is not to run."""
+        if not self._has_drafter or not (self._forced_rows or self._budget.should_draft(len(members))):
             return []
         requests = []
         for seq in members:
-            builder = self._builder(seq, len(members))
-            seed = builder.noise[0] if builder.noise else None
-            anchor, depth = int(seq.tokens[-1]), max(builder.max_depth, 1)
-            requests.append(DraftRequest(seq.id, seq.take_pend_path(), anchor, depth, builder.temperature, seed))
+            seed = seq.noise_seed if self._ranks_by_noise(seq, len(members)) else None
+            depth, temperature = max(min(self._max_rows - 1, seq.max_depth), 1), seq.request.sampling.temperature
+            requests.append(p.DraftRequest(seq.id, seq.take_pend_path(), seq.anchor, depth, temperature, seed))
         return requests
 
-    def plan(self, members: Sequence[Seq], drafts: DraftResult | None, max_rows: int, has_prefill: bool) -> Step:
-        """Trees are built, then rows are shared out, and only then is anything drawn."""
-        builders = [self._builder(seq, len(members)) for seq in members]
-        built = [
-            self._build(seq, builder, Drafted(drafts.lattices[index]) if drafts else None)
-            for index, (seq, builder) in enumerate(zip(members, builders, strict=True))
+    def look(self, members: Sequence[Seq], drafts: p.DraftResult | None, max_rows: int) -> Step:
+        """Trees grow as rows are shared out, and only then is anything drawn."""
+        if drafts and not drafts.lattices:
+            self._has_drafter, drafts = False, None  # the runner has turned it off, and said why
+        count, draft_ms = len(members), drafts.elapsed_ms if drafts else None
+        lattices: Sequence[p.Lattice | None] = drafts.lattices if drafts else [None] * count
+        trees = [self._tree(seq, count, lattice) for seq, lattice in zip(members, lattices, strict=True)]
+        if self._forced_rows:
+            all_probs = [[1.0, *islice(tree.path_probs(), max(max_rows // count - 1, 0))] for tree in trees]
+            member_rows = [len(probs) for probs in all_probs]
+            allocation = Allocation(member_rows, sum(member_rows), sum(map(sum, all_probs)), 0.0)
+        else:
+            allocation = self._budget.allocate([tree.path_probs() for tree in trees], max_rows, draft_ms or 0.0)
+        if not self._pads:
+            allocation.width = sum(allocation.member_rows)
+
+        proposals = [
+            acceptance.drawn(tree, rows, self._rng)
+            if tree.rules.acceptance == "ratio"
+            else acceptance.fixed(tree, rows)
+            for tree, rows in zip(trees, allocation.member_rows, strict=True)
         ]
-        allocation = self._budget.allocate(
-            [[node.path_prob for node in nodes[1:]] for nodes, _ in built],
-            sum(seq.num_tokens for seq in members),
-            max_rows,
-            drafts.elapsed_ms if drafts else 0.0,
-            may_probe=not has_prefill,
-        )
-        if has_prefill or not self._pads:
-            allocation = replace(allocation, width=sum(allocation.member_rows))
-        run_ahead = self._is_steady(members, allocation, has_prefill)
-        prepaid = None if has_prefill else self._prepaid(members)
-        allocation = prepaid or allocation
-        self._ahead = ([seq.id for seq in members], allocation) if run_ahead else None
+        num_top = Echo.NUM_TOP if self._echoes(count) else 0
+        segments = [_segment(seq, proposal, num_top) for seq, proposal in zip(members, proposals, strict=True)]
+        return Step(members, segments, allocation, proposals, True, False, self._branches(count), draft_ms)
 
-        proposals = []
-        for builder, (nodes, source), rows in zip(builders, built, allocation.member_rows, strict=True):
-            if source and rows > 1:
-                proposal = acceptance.drawn(nodes, rows, source, builder.temperature, builder.excluded, self._rng)
-            else:
-                proposal = acceptance.fixed(nodes, rows)
-            proposals.append(proposal)
-        segments = [self._segment(*member) for member in zip(members, proposals, builders, strict=True)]
-        is_timed = not has_prefill and run_ahead == bool(prepaid)
-        return Step(members, proposals, segments, allocation, drafts, run_ahead, is_timed)
+    def plain_step(self, members: Sequence[Seq], max_rows: int, is_ahead: bool = False) -> Step:
+        """One that is ahead follows a step in flight, whose picks the device will put in its rows."""
+        allocation = self._budget.allocate_plain(len(members), max_rows if self._pads else len(members))
+        segments = []
+        for seq in members:
+            masks = seq.grammar.anchor_masks if seq.grammar else None
+            picker = p.Picker(seq.sampling(is_ahead), seq.noise_seed, seq.num_prompt_tokens, masks=masks)
+            segments.append(
+                p.Segment(seq.id, (seq.anchor,), _LONE_ROW, (0,) if is_ahead else seq.take_pend_path(), picker)
+            )
+        is_known = allocation.probe_ms is None and self._budget.costs[len(members)].is_trusted(allocation.width)
+        return Step(members, segments, allocation, may_overlap=is_known)
 
-    def settle(self, step: Step, all_picks: Sequence[Picks | None], verify_ms: float, prefill_rows: int) -> CycleReport:
-        draft_ms = step.drafts.elapsed_ms if step.drafts else 0.0
-        records, emitted_tokens, drafter_rows, drafter_accepted = [], 0, 0, 0
-        for seq, proposal, picks in zip(step.members, step.proposals, all_picks, strict=True):
-            assert picks is not None
-            path = acceptance.accept(proposal, picks, self._rng)
-            if picks.is_finite:
-                records += acceptance.records_of(proposal, path, int(picks.tokens[path[-1]]))
-                self._remember_echoes(seq, proposal, picks)
-            emitted_tokens += len(path)
-            from_drafter = [Drafted.name in node.key.source for node in proposal.nodes[: proposal.planned_rows]]
-            drafter_rows += sum(from_drafter)
-            drafter_accepted += sum(from_drafter[row] for row in path)
+    def index(self, seqs: Sequence[Seq]) -> None:
+        """While a pass runs, index one more piece of a prompt."""
+        if self.is_on and (behind := next((seq for seq in seqs if seq.sources.is_behind), None)):
+            behind.sources.catch_up(behind.tokens)
 
-            if not seq.outcome:
-                seq.stats.cycles_by_rows[len(proposal.tokens)] += 1
-                seq.stats.expected_tokens += proposal.expected_tokens
-                seq.stats.cycle_tokens += len(path)
-                seq.stats.draft_ms += draft_ms
-                seq.stats.verify_ms += verify_ms
-            seq.num_computed, seq.pend_path = seq.num_computed + len(path), tuple(path)
-            trace = self._trace(step, proposal, path, draft_ms + verify_ms) if seq.request.trace else None
-            seq.emit(proposal.tokens, path, picks, trace)
+    @property
+    def should_peek(self) -> bool:
+        return self.is_on and self._budget.payoff.should_peek
 
-        self._budget.calibration.observe(records)
-        if step.is_timed:
-            self._budget.observe_cycle(step.allocation, verify_ms, draft_ms, emitted_tokens)
-            if step.drafts:
-                self._budget.observe_drafter(step.allocation, draft_ms, drafter_rows, drafter_accepted)
-        member_rows = [len(proposal.tokens) for proposal in step.proposals]
-        mode: Mode = "plain" if max(member_rows) == 1 else "tree" if self._branches(len(member_rows)) else "chain"
-        expected_tokens = sum(proposal.expected_tokens for proposal in step.proposals)
-        predicted_ms = step.allocation.predicted_ms if step.is_timed else None
-        return CycleReport(
-            mode, member_rows, prefill_rows, expected_tokens, emitted_tokens, draft_ms, verify_ms, predicted_ms, records
-        )
+    def peek(self, step: Step, max_rows: int) -> float:
+        """While a plain step runs: the gain to expect, in plain steps, if the next cycle looked for drafts.
+
+        The step's picks also settle these trees' best guesses, which keeps the calibration current for nothing.
+        """
+        count = len(step.members)
+        trees = {seq: self._tree(seq, count, None) for seq in step.members if seq.sources.is_promising(seq.tokens)}
+        if not trees:
+            return 0.0
+        # The step in flight writes each tree's first token, so the next cycle can gain only the later ones.
+        later_probs = [islice(trees[seq].path_probs(), 1, None) if seq in trees else () for seq in step.members]
+        allocation = self._budget.allocate(later_probs, max_rows, may_probe=False)
+        step.proposals = [
+            acceptance.fixed(trees[seq], 1) if seq in trees else acceptance.plain(seq.anchor) for seq in step.members
+        ]
+        return self._budget.expected_gain(allocation)
 
     def _branches(self, num_members: int) -> bool:
         return self._trees if num_members == 1 else self._batch_trees
 
-    def _wants_drafter(self, members: Sequence[Seq]) -> bool:
-        return self._has_drafter and self._budget.should_draft(len(members))
+    def _echoes(self, num_members: int) -> bool:
+        return self._branches(num_members) and not self._has_drafter
 
-    def _builder(self, seq: Seq, num_members: int) -> Builder:
-        sampling, branching = seq.request.sampling, self._branches(num_members)
-        # A grammar would prune draws, and a seed promises the same text; both are matched instead.
-        is_matched = branching or sampling.seed is not None or seq.grammar is not None
+    def _ranks_by_noise(self, seq: Seq, num_members: int) -> bool:
+        """A grammar would prune draws, and a seed promises the same text, so chains under either are matched too."""
+        sampling = seq.request.sampling
+        is_matched = self._branches(num_members) or sampling.seed is not None or seq.grammar is not None
+        return is_matched and sampling.temperature > 0
+
+    def _rules(self, seq: Seq, num_members: int) -> Rules:
+        temperature, noise, max_rows = seq.request.sampling.temperature, None, self._max_rows
         kind: Acceptance = "greedy"
-        if sampling.temperature:
+        if self._ranks_by_noise(seq, num_members):
+            kind, noise = "matched", (seq.noise_seed, seq.num_tokens)
+            seq.noise_seen_tokens = seq.num_tokens + self._max_rows
+        elif temperature:
             # Noise that has shaped a tree must still decide its position: sampling that afresh would be biased.
-            kind = "matched" if is_matched or seq.num_tokens < seq.noise_seen_tokens else "ratio"
-        return Builder(
+            kind = "matched" if seq.num_tokens < seq.noise_seen_tokens else "ratio"
+        if seq.grammar:
+            max_rows = min(max_rows, seq.grammar.max_rows(self._budget.plain_ms(num_members)))
+        return Rules(
             self._budget.calibration,
             kind,
-            max_rows=self._max_rows if self._is_on else 1,
-            max_depth=min(self._max_rows, seq.remaining_tokens) - 1,
-            branching=branching,
-            temperature=sampling.temperature,
-            noise=(seq.noise_seed, seq.num_tokens) if sampling.temperature and is_matched else None,
+            max_rows,
+            seq.max_depth,
+            self._branches(num_members),
+            temperature,
+            noise,
             excluded=seq.request.stop_tokens,
-            allows=seq.grammar.allows if seq.grammar else None,
+            allows=seq.grammar.may_allow if seq.grammar else None,
+            min_path_prob=0.0 if self._forced_rows else MIN_PATH_PROB,
         )
 
-    def _build(self, seq: Seq, builder: Builder, drafted: Drafted | None) -> tuple[list[Node], Source | None]:
-        """The tree and, for the ratio test, the one source that its chain is to be drawn from."""
-        anchor = int(seq.tokens[-1])
-        if not self._is_on:
-            return builder.build(anchor, ()), None
-        lookup = Lookup(seq.tokens, seq.stats.prompt_tokens)
-        sources: list[Source] = [drafted, lookup] if drafted else [lookup]
-        if builder.acceptance == "ratio":
-            # Lookup must promise a whole token more. A drafter's q understates what the ratio test accepts until it is
-            # calibrated, and it is only calibrated by being chosen.
-            chains = [(builder.build(anchor, [source]), source) for source in sources]
-            return max(chains, key=lambda chain: sum(node.path_prob for node in chain[0]) + (chain[1] is drafted))
-        if self._echoes(builder):
-            sources.append(Echo(seq.echo, seq.tokens))
+    def _tree(self, seq: Seq, num_members: int, lattice: p.Lattice | None) -> Tree:
+        rules, history = self._rules(seq, num_members), seq.tokens
+        copiers = seq.sources.copiers(history)
+        drafted = Drafted(lattice) if lattice else None
+        if rules.acceptance == "ratio":
+            return _best_chain(rules, seq.anchor, drafted, copiers, bool(self._forced_rows))
+        sources = [drafted, *copiers] if drafted else copiers
+        if self._echoes(num_members):
+            seq.sources.echo.aim(history)
+            sources.append(seq.sources.echo)
         if seq.grammar:
-            sources.append(Forced(seq.grammar.forced_tokens()))
-        if builder.noise:
-            seq.noise_seen_tokens = seq.num_tokens + self._max_rows
-        return builder.build(anchor, sources), None
+            sources.append(Forced(seq.grammar.forced_tokens))
+        return Tree(rules, seq.anchor, sources)
 
-    def _echoes(self, builder: Builder) -> bool:
-        return self._is_on and builder.branching and not self._has_drafter
 
-    def _segment(self, seq: Seq, proposal: Proposal, builder: Builder) -> Segment:
-        tokens, parents = proposal.tokens, proposal.parents
-        picker = seq.picker([[tokens[row] for row in path[1:]] for path in paths_of(parents)] if seq.grammar else ())
-        picker = replace(picker, draws=proposal.draws, num_top=EchoTable.NUM_TOP if self._echoes(builder) else 0)
-        return Segment(seq.id, tokens, parents, seq.take_pend_path(), picker)
+def _best_chain(rules: Rules, anchor: int, drafted: Drafted | None, copiers: Sequence[Source], is_forced: bool) -> Tree:
+    """A chain for the ratio test is drawn from one source.
 
-    def _prepaid(self, members: Sequence[Seq]) -> Allocation | None:
-        """The plain step that the device has already started for these members."""
-        return self._ahead[1] if self._ahead and self._ahead[0] == [seq.id for seq in members] else None
+    A copy must promise a whole token more than the drafter. A drafter's q understates what the ratio test accepts
+    until it is calibrated, and it is only calibrated by being chosen.
+    """
+    chains = [Tree(rules, anchor, [source]) for source in copiers]
+    if drafted is None and len(chains) == 1:
+        return chains[0]
+    promises = [sum(islice(chain.path_probs(), _COMPARED_ROWS)) for chain in chains]
+    copy = chains[promises.index(max(promises))]
+    if drafted is None:
+        return copy
+    own = Tree(rules, anchor, [drafted])
+    totals = accumulate(islice(own.path_probs(), _COMPARED_ROWS), initial=1.0)
+    return own if is_forced or any(total >= max(promises) for total in totals) else copy
 
-    def _is_steady(self, members: Sequence[Seq], allocation: Allocation, has_prefill: bool) -> bool:
-        shape = [seq.id for seq in members], allocation.width
-        is_plain = not has_prefill and max(allocation.member_rows) == 1 and not self._wants_drafter(members)
-        self._steady_cycles = self._steady_cycles + 1 if is_plain and shape == self._last_shape else 0
-        self._last_shape = shape
-        can_continue = self._can_rewind and all(seq.remaining_tokens > 1 and not seq.grammar for seq in members)
-        return can_continue and self._steady_cycles >= _STEADY_CYCLES
 
-    @staticmethod
-    def _remember_echoes(seq: Seq, proposal: Proposal, picks: Picks) -> None:
-        if picks.top_tokens is not None and picks.top_logprobs is not None:
-            before = [int(seq.tokens[-2]), *(proposal.tokens[parent] for parent in proposal.parents[1:])]
-            rows = zip(before, proposal.tokens, picks.top_tokens.tolist(), picks.top_logprobs.tolist(), strict=True)
-            for row in rows:
-                seq.echo.remember(*row)
+def _segment(seq: Seq, proposal: Proposal, num_top: int) -> p.Segment:
+    tokens, parents, masks = proposal.tokens, proposal.parents, None
+    awaits_masks = seq.grammar is not None and len(tokens) > 1
+    if seq.grammar and awaits_masks:
+        seq.grammar.start_row_masks([[tokens[row] for row in path[1:]] for path in p.paths_of(parents)])
+    elif seq.grammar:
+        masks = seq.grammar.anchor_masks
+    picker = p.Picker(
+        seq.sampling(),
+        seq.noise_seed,
+        seq.num_prompt_tokens,
+        num_top=num_top,
+        masks=masks,
+        awaits_masks=awaits_masks,
+        draws=proposal.draws,
+    )
+    return p.Segment(seq.id, tokens, parents, seq.take_pend_path(), picker)
 
-    def _trace(self, step: Step, proposal: Proposal, path: Sequence[int], elapsed_ms: float) -> CycleTrace:
-        nodes = proposal.nodes[: len(proposal.tokens)]
-        probs, sources = [node.path_prob for node in nodes], [node.key.source for node in nodes]
-        costs_ms = self._budget.costs[len(step.members)].measured_ms()
-        return CycleTrace(
-            proposal.tokens, proposal.parents, probs, sources, path, proposal.expected_tokens, elapsed_ms, costs_ms
-        )
+
+def awaited_masks(step: Step, by_s: float) -> Mapping[int, p.Ints | None]:
+    """Wait for the masks of the members' drafted rows, but no later than this monotonic time."""
+    masks = {}
+    for seq, segment in zip(step.members, step.segments, strict=True):
+        if seq.grammar and len(segment.tokens) > 1:
+            masks[seq.id], is_whole = seq.grammar.take_row_masks(len(segment.tokens), by_s)
+            if not is_whole:
+                step.unmasked.add(seq.id)
+    return masks

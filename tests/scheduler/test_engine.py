@@ -1,35 +1,17 @@
 """The cycle loop, on a bigram model."""
 
-import asyncio
 import itertools
 import threading
 
-import numpy as np
 import pytest
 
 from kapitsad.kernels.plan import Capabilities, Free
 from kapitsad.scheduler.budget import budget_file
 from kapitsad.scheduler.engine import EngineFailed
 from kapitsad.scheduler.request import Finished, Overloaded, Unavailable
-from kapitsad.scheduler.seq import STREAM_EVENTS
-from tests.fakes import BigramDrafter, BigramTarget, in_turn, read, request, running, together, until
-
-COUNTING = 0.9 * np.roll(np.eye(32), 1, axis=1) + 0.1 / 32
-"""After t comes t + 1."""
-FOREVER = 10**6
-
-
-def counting(drafter=False, capabilities=None, **config):
-    load_drafter = (lambda: BigramDrafter(COUNTING)) if drafter else lambda: None
-    return running(lambda: BigramTarget(COUNTING, capabilities), load_drafter, **config)
-
-
-def count_from(first, length):
-    return [(first + n) % 32 for n in range(length)]
-
-
-def passes(engine):
-    return [plan for plan in engine.runner.plans if plan.segments]
+from kapitsad.scheduler.stream import STREAM_EVENTS
+from tests.fakes import in_turn, read, request, submit_seq, together, until
+from tests.scheduler.counting import FOREVER, EvenThenOdd, count_from, counting, passes
 
 
 async def test_a_lone_stream_verifies_trees_and_a_batch_chains():
@@ -66,61 +48,19 @@ async def test_a_reply_is_cut_to_the_room_left_and_a_prompt_with_none_is_refused
 async def test_a_target_that_cannot_rewind_only_ever_gets_one_row():
     async with counting(True, Capabilities(trees=False, stacking=False, rewind=False)) as engine:
         assert await read(engine.submit(request([0], 80))) == count_from(1, 80)
-    assert {(len(plan.segments[0].tokens), plan.run_ahead) for plan in passes(engine)} == {(1, False)}
-
-
-async def test_plain_steps_run_ahead_and_drafting_resumes_when_there_is_something_to_copy():
-    async with counting() as engine:
-        engine.runner.cost_ms = lambda rows: 10 + rows
-        reply = engine.submit(request([0], 200))
-        assert await read(reply) == count_from(1, 200)
-    assert sum(plan.run_ahead for plan in passes(engine)) > 20
-    assert reply.stats.cycles < 100
-
-
-async def test_a_long_prompt_is_read_in_chunks_beside_running_streams_and_a_short_one_overtakes_it():
-    async with counting(speculation="off") as engine:
-        engine.runner.cost_ms = lambda rows: 10 + 4 * rows
-        stream = engine.submit(request([0], 200))
-        long = engine.submit(request([3] * 4000, 1))
-        await until(lambda: long.num_computed > 200)
-        short, start = engine.submit(request([5] * 20, 1)), long.num_computed
-        await read(short)
-        assert long.num_computed - start < 400
-        await asyncio.gather(read(long), read(stream))
-    reading = [plan for plan in passes(engine) if any(s.seq_id == long.id for s in plan.segments)]
-    assert len(reading) > 30
-    assert all(any(s.seq_id == stream.id for s in plan.segments) for plan in reading)
-
-
-async def test_a_short_request_is_not_held_up_by_sharing_a_prefix_with_a_long_one():
-    async with counting() as engine:
-        engine.runner.cost_ms = lambda rows: 10 + 4 * rows
-        first = engine.submit(request([3] * 4000, 1))
-        engine.submit(request([4] * 5000, 1))
-        await read(engine.submit(request([4] * 100 + [5] * 20, 1)))
-        assert first.num_computed < 400
-
-
-async def test_short_prompts_that_keep_coming_do_not_starve_a_long_one():
-    async with counting(max_queue=1000, prefix_cache=False) as engine:
-        engine.runner.cost_ms = lambda rows: 1000
-        long = engine.submit(request([3] * 400, 1))
-        await together(engine, [request([5] * 30, 1)] * 200)
-    assert long.outcome == "length"
-    shares = [len(s.tokens) for plan in passes(engine) for s in plan.segments if s.seq_id == long.id]
-    assert all(any(s.seq_id == long.id for s in plan.segments) for plan in passes(engine)[: len(shares)])
+    assert {len(plan.segments[0].tokens) for plan in passes(engine)} == {1}
+    assert not engine.runner.plans_ahead
 
 
 @pytest.mark.parametrize("prompt_tokens", [1, 100_000])
 async def test_a_closed_reply_is_freed_within_a_cycle(prompt_tokens):
     async with counting(prefix_cache=False) as engine:
-        reply = engine.submit(request([0] * prompt_tokens, FOREVER))
+        seq = submit_seq(engine, request([0] * prompt_tokens, FOREVER))
         await until(lambda: len(passes(engine)) > 2)
-        reply.close()
+        seq.stream.close()
         plans_at_close = len(engine.runner.plans)
         await until(lambda: not engine.runner.held_ids)
-    assert any(Free(reply.id) in plan.commands for plan in engine.runner.plans[plans_at_close:][:2])
+    assert any(Free(seq.id) in plan.commands for plan in engine.runner.plans[plans_at_close:][:2])
     assert engine.log.ended == [("r", "cancelled")]
 
 
@@ -147,40 +87,6 @@ async def test_it_is_dropped_after_the_stall_timeout():
         await until(lambda: engine.log.ended and not engine.runner.held_ids)
         with pytest.raises(RuntimeError, match="read nothing"):
             await read(stalled)
-
-
-class EvenThenOdd:
-    """A grammar whose masks depend on the length of the path."""
-
-    def __init__(self, fails_at=None):
-        self.length, self.fails_at = 0, fails_at
-
-    def advance(self, tokens):
-        self.length += len(tokens)
-        if self.fails_at and self.length >= self.fails_at:
-            raise ValueError("too complex")
-
-    def forced_tokens(self):
-        return ()
-
-    def allows(self, path):
-        return all((self.length + depth + token) % 2 == 0 for depth, token in enumerate(path))
-
-    def masks(self, paths):
-        assert all(map(self.allows, paths))
-        words = [[0xAAAAAAAA if (self.length + len(path)) % 2 else 0x55555555] for path in paths]
-        return np.array(words, np.uint32).view(np.int32)
-
-
-async def test_a_grammar_masks_every_row_and_speculation_stays_on():
-    replies = {}
-    for mode in ("off", "tree"):
-        async with counting(drafter=True, speculation=mode) as engine:
-            reply = engine.submit(request([0], 120, constraint=EvenThenOdd(), temperature=2, seed=1))
-            replies[mode] = await read(reply)
-    assert replies["tree"] == replies["off"]
-    assert [token % 2 for token in replies["tree"]] == [0, 1] * 60
-    assert reply.stats.cycles < 80
 
 
 async def test_a_fault_in_one_request_ends_only_that_request():

@@ -106,7 +106,7 @@ def test_a_hang_that_freezes_the_event_loop_still_ends_the_process(tiny):
         with pytest.raises(httpx.TransportError):
             httpx.post(f"{daemon.url}/v1/completions", json=completion(5), timeout=60)
         assert daemon.process.wait(30) == -signal.SIGALRM
-        assert "in verify" in daemon.output
+        assert "in launch" in daemon.output
 
 
 def test_more_clients_can_connect_than_launchds_default_limit_allows(tiny):

@@ -4,15 +4,15 @@ import pytest
 import structlog
 from prometheus_client.parser import text_string_to_metric_families
 
-from kapitsad.scheduler.report import CurveKey, CycleReport, Record
+from kapitsad.scheduler.report import CurveKey, CycleReport, Record, Timing
 from kapitsad.scheduler.request import RequestStats
 from kapitsad.telemetry import monitor
 from kapitsad.telemetry.metrics import Metrics
 from kapitsad.telemetry.monitor import LEAST_CYCLES, Monitor
 
 
-def cycle(*records, prefill_tokens=0):
-    return CycleReport("tree", [8], prefill_tokens, 2.5, 3, 4.0, 20.0, 25.0, records)
+def cycle(*records):
+    return CycleReport("tree", [8], 2.5, 3, Timing(cycle_ms=25, draft_ms=4, verify_ms=20, host_ms=1.5), 25.0, records)
 
 
 def record(source, accepted, depth=1):
@@ -33,15 +33,18 @@ def warnings(monkeypatch):
     return capture.entries
 
 
-async def test_cycles_are_counted_in_seconds_without_passes_that_read_prompts():
+async def test_cycles_are_counted_in_seconds():
     metrics = Metrics()
     metrics.count_cycle(cycle(record("lookup", True), record("lookup", False, depth=2)))
-    metrics.count_cycle(cycle(prefill_tokens=100))
+    metrics.count_cycle(cycle())
     expected = {
         ("kflash_selected_rows_bucket", "7.0", "tree"): 0,
         ("kflash_selected_rows_bucket", "8.0", "tree"): 2,
         ("kflash_gpu_seconds_sum", "draft", "tree"): 0.008,
-        ("kflash_gpu_seconds_sum", "tree", "verify"): 0.02,
+        ("kflash_gpu_seconds_sum", "tree", "verify"): 0.04,
+        ("kflash_cycle_seconds_total", "tree"): 0.05,
+        ("kflash_host_seconds_total", "tree"): 0.003,
+        ("kflash_device_idle_seconds_total", "tree"): 0.002,
         ("kflash_expected_tokens_total", "tree"): 5,
         ("kflash_emitted_tokens_total", "tree"): 6,
         ("kflash_prediction_error_seconds_total",): 0.01,

@@ -5,11 +5,11 @@ import random
 import pytest
 
 from kapitsad.scheduler.budget import budget_file
-from kapitsad.scheduler.budget.budget import KfBudget, choose_rows
+from kapitsad.scheduler.budget.budget import KfBudget, worth
 from kapitsad.scheduler.budget.calibration import MAX_RECORDS, Calibration
 from kapitsad.scheduler.budget.costs import CostTable
 from kapitsad.scheduler.config import DEFAULT_ROWS
-from kapitsad.scheduler.report import CurveKey, Record
+from kapitsad.scheduler.report import CurveKey, Record, Timing
 
 
 def stepped(points):
@@ -31,14 +31,18 @@ DRAFTS = {
 }
 
 
+def timing(verify_ms, draft_ms=0.0):
+    return Timing(draft_ms + verify_ms, draft_ms, verify_ms, host_ms=0.0)
+
+
 def simulate(budget, cost_ms, probs, cycles, members=1, seed=0):
     """Tokens per millisecond, and the widths taken. Times have 3% noise, and one in fifty is five times too long."""
     rng, tokens, elapsed_ms, widths = random.Random(seed), 0.0, 0.0, []
     for _ in range(cycles):
-        allocation = budget.allocate([probs] * members, 500, 128)
+        allocation = budget.allocate([probs] * members, 128)
         gained = sum(1 + sum(probs[: rows - 1]) for rows in allocation.member_rows)
         seen_ms = cost_ms(allocation.width) * rng.gauss(1, 0.03) * (5 if rng.random() < 0.02 else 1)
-        budget.observe_cycle(allocation, seen_ms, 0, gained)
+        budget.observe_pass(allocation, timing(seen_ms), gained)
         tokens, elapsed_ms = tokens + gained, elapsed_ms + cost_ms(allocation.width)
         widths.append(allocation.width)
     return tokens / elapsed_ms, widths
@@ -46,17 +50,16 @@ def simulate(budget, cost_ms, probs, cycles, members=1, seed=0):
 
 def test_the_worked_example_gives_four_rows_by_both_rules():
     expected, cost_ms = {2: 1.5, 4: 2.5, 8: 2.8}, {2: 4, 4: 6, 8: 10}
-    assert choose_rows(expected, cost_ms, None) == 4
-    assert choose_rows(expected, cost_ms, 0.3) == 4
-    assert choose_rows(expected, {8: 10}, 0.3) == 8
+    for tokens_per_ms in (None, 0.3):
+        assert max(cost_ms, key=lambda rows: worth(expected[rows], cost_ms[rows], tokens_per_ms)) == 4
 
 
 def test_the_rate_takes_over_from_the_ratio_after_sixteen_cycles():
     budget = KfBudget([2, 4, 8], costs={1: CostTable({0: 0.0}, {2: [4.0] * 7, 4: [6.0] * 7, 8: [10.0] * 7})})
     widths = []
     for _ in range(17):
-        allocation = budget.allocate([[0.5, 0.5, 0.5, 0.075, 0.075, 0.075, 0.075]], 0, 32, may_probe=False)
-        budget.observe_cycle(allocation, 6.0, 0, tokens=0.3)  # so slow that time is worth little
+        allocation = budget.allocate([[0.5, 0.5, 0.5, 0.075, 0.075, 0.075, 0.075]], 32, may_probe=False)
+        budget.observe_pass(allocation, timing(6.0), tokens=0.3)  # so slow that time is worth little
         widths.append(allocation.width)
     assert widths == [4] * 16 + [8]
 
@@ -75,8 +78,8 @@ def test_it_tells_a_copy_from_prose_cycle_by_cycle():
     for _ in range(40):
         simulate(budget, CURVES["m3 max"], DRAFTS["prose"], 30)
         simulate(budget, CURVES["m3 max"], DRAFTS["copy"], 2)
-    assert budget.allocate([DRAFTS["copy"]], 500, 32, may_probe=False).width == 32
-    assert budget.allocate([DRAFTS["prose"]], 500, 32, may_probe=False).width == 1
+    assert budget.allocate([DRAFTS["copy"]], 32, may_probe=False).width == 32
+    assert budget.allocate([DRAFTS["prose"]], 32, may_probe=False).width == 1
 
 
 def test_a_count_that_has_become_cheap_is_found_again():
@@ -93,12 +96,12 @@ def test_only_allowed_counts_are_taken():
 def test_plain_steps_of_a_batch_are_padded_to_a_cheaper_width():
     budget = KfBudget()
     simulate(budget, CURVES["h100"], [], 200, members=4)
-    allocation = budget.allocate([[]] * 4, 500, 128, may_probe=False)
+    allocation = budget.allocate([[]] * 4, 128, may_probe=False)
     assert (allocation.member_rows, allocation.width) == ([1, 1, 1, 1], 8)
 
 
 def test_a_batchs_rows_go_to_the_likeliest_nodes_across_members():
-    allocation = KfBudget([7]).allocate([[0.9, 0.8, 0.1], [], [0.85, 0.3, 0.2]], 500, 7)
+    allocation = KfBudget([7]).allocate([[0.9, 0.8, 0.1], [], [0.85, 0.3, 0.2]], 7)
     assert allocation.member_rows == [3, 1, 3]
 
 
@@ -107,8 +110,8 @@ def test_a_drafter_that_does_not_pay_rests_and_comes_back_when_it_does():
     for cycle in range(3000):
         drafts = budget.should_draft(1)
         accepted = 3 if drafts and cycle >= 2000 else 0
-        allocation = budget.allocate([[0.9] * accepted], 500, 32)
-        budget.observe_cycle(allocation, 10.0, 4.0 * drafts, 1 + accepted)
+        allocation = budget.allocate([[0.9] * accepted], 32)
+        budget.observe_pass(allocation, timing(10.0, 4.0 * drafts), 1 + accepted)
         if drafts:
             budget.observe_drafter(allocation, 4.0, accepted, accepted)
         ran.append(drafts)

@@ -10,7 +10,7 @@ from kapitsad.scheduler.memory.ledger import Ledger, TooLittleMemory
 from kapitsad.scheduler.memory.pool import MAX_PARKED
 from kapitsad.scheduler.memory.prefix import MAX_CHECKPOINTS
 from tests.checkpoints import save_tiny
-from tests.fakes import in_turn, limit_for, read, request, running, together, until
+from tests.fakes import in_turn, limit_for, read, request, running, submit_seq, together, until
 
 
 @pytest.fixture(scope="module", params=["qwen3", "qwen3_5"])
@@ -104,9 +104,9 @@ async def test_a_cancelled_prefill_keeps_its_progress(load):
     long = request(text(0, 1500), 4)
     async with running(load, prefill_slice_ms=1) as engine:
         engine.runner.cost_ms = lambda rows: 10.0 * rows
-        cancelled = engine.submit(long)
+        cancelled = submit_seq(engine, long)
         await until(lambda: cancelled.num_computed > 200)
-        cancelled.close()
+        cancelled.stream.close()
         assert await in_turn(engine, [long]) == await cold(load, [long])
     assert prefilled(engine) == 1500
 

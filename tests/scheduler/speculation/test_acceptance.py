@@ -71,7 +71,9 @@ def peeking(proposal):
     """Rows are kept only while the draws look likely."""
     likely = [q[token] > 0.35 for token, q in zip(proposal.tokens[1:], proposal.draws, strict=True)]
     kept = [*likely, False].index(False)
-    return replace(proposal, tokens=proposal.tokens[: kept + 1], draws=proposal.draws[:kept], planned_rows=kept + 1)
+    return replace(
+        proposal, tokens=proposal.tokens[: kept + 1], draws=proposal.draws[:kept], nodes=proposal.nodes[: kept + 1]
+    )
 
 
 @pytest.mark.parametrize("fault", [wrong_q, peeking])

@@ -8,18 +8,24 @@ from kapitsad.kernels.plan import paths_of
 from kapitsad.kernels.sampling.noise import host_gumbel
 from kapitsad.scheduler.budget.calibration import Calibration
 from kapitsad.scheduler.report import CurveKey
-from kapitsad.scheduler.speculation.builder import Builder
-from kapitsad.scheduler.speculation.sources import Drafted, Echo, EchoTable, Forced, Lookup
+from kapitsad.scheduler.speculation.builder import Rules, Tree
+from kapitsad.scheduler.speculation.sources import Drafted, Echo, Forced, Lookup
 from tests.fakes import BigramDrafter
 
 
-def build(sources, rows=32, depth=31, anchor=0, **options):
-    nodes = Builder(Calibration(), "greedy", rows, depth, **options).build(anchor, sources)
+def build(sources, rows=32, depth=31, calibration=None, **options):
+    tree = Tree(Rules(calibration or Calibration(), "greedy", rows, depth, **options), 0, sources)
+    nodes = tree.nodes[: 1 + len(list(tree.path_probs()))]
     return nodes, [tuple(nodes[row].token for row in path[1:]) for path in paths_of([n.parent for n in nodes])]
 
 
+def aimed(source, history):
+    source.aim(np.array(history, np.int32))
+    return source
+
+
 def lookup(*history):
-    return Lookup(np.array(history, np.int32), num_prompt_tokens=0)
+    return aimed(Lookup(num_prompt_tokens=0), history)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -38,7 +44,7 @@ def test_siblings_from_several_sources_come_in_the_order_of_their_calibrated_cha
     calibration.curves[CurveKey("drafter", "greedy", 1)] = -2.5, slope
     calibration.curves[CurveKey("grammar", "greedy", 1)] = -5.9, 1.0
     sources = [Drafted(BigramDrafter([q] * 4).lattice(0)), Forced([9])]
-    nodes = Builder(calibration, "greedy", 32, 1).build(0, sources)
+    nodes, _ = build(sources, depth=1, calibration=calibration)
     odds = {token: math.exp(-2.5) * (own / (1 - own)) ** slope for token, own in enumerate(q)}
     odds[9] = math.exp(-5.9) * 19
     assert [node.token for node in nodes[1:]] == [
@@ -64,15 +70,15 @@ def test_lookup_finds_a_long_match_among_many_short_ones():
 
 
 def test_a_match_in_the_prompt_outweighs_an_equal_one_in_the_reply():
-    children = Lookup(np.array([1, 2, 50, 9, 1, 2, 60, 8, 1, 2], np.int32), num_prompt_tokens=4).children(())
+    children = aimed(Lookup(num_prompt_tokens=4), [1, 2, 50, 9, 1, 2, 60, 8, 1, 2]).children(())
     assert children[50] > children[60]
 
 
 def test_weak_siblings_take_nothing_from_a_sure_one():
-    table = EchoTable()
-    table.remember(1, 2, [30, 31], [-0.7, -0.7])
+    echo = Echo()
+    echo.remember(1, 2, [30, 31], [-0.7, -0.7])
     history = np.array([*range(3, 23), 1, 2, 50] * 2, np.int32)[:-1]
-    nodes, _ = build([Lookup(history, 0), Echo(table, history)], depth=1)
+    nodes, _ = build([lookup(*history), aimed(echo, history)], depth=1)
     assert nodes[1].path_prob > 0.98
     assert sum(node.path_prob for node in nodes[1:]) <= 1 + 1e-9
 
@@ -106,11 +112,11 @@ def test_forced_tokens_become_a_chain():
 
 
 def test_echo_prefers_what_followed_the_same_two_tokens():
-    table = EchoTable()
-    table.remember(1, 2, [30], [-0.1])
-    table.remember(9, 2, [40], [-0.1])
-    assert list(Echo(table, np.array([1, 2])).children(())) == [30]
-    assert list(Echo(table, np.array([5, 2])).children(())) == [40]
+    echo = Echo()
+    echo.remember(1, 2, [30], [-0.1])
+    echo.remember(9, 2, [40], [-0.1])
+    assert list(aimed(echo, [1, 2]).children(())) == [30]
+    assert list(aimed(echo, [5, 2]).children(())) == [40]
 
 
 def test_under_the_samplers_noise_a_perfect_drafter_guesses_every_sample():
