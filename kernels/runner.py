@@ -1,17 +1,22 @@
 """Executes the scheduler's plans on the thread that owns MLX. It decides nothing."""
 
+import functools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, dataclass, field, replace
 
 import mlx.core as mx
+import numpy as np
 
 from kapitsad.kernels import plan as p
 from kapitsad.kernels.drafters.base import Drafter
 from kapitsad.kernels.drafters.guard import GuardedDrafter
-from kapitsad.kernels.sampling.picks import PendingPicks, PickedRows
+from kapitsad.kernels.layers.tree import tree_of
+from kapitsad.kernels.sampling.picks import PendingPicks
+from kapitsad.kernels.sampling.rows import PickedRows
 from kapitsad.kernels.sequence import DeviceSequence
 from kapitsad.kernels.targets.base import Rows, Target
+from kapitsad.kernels.transfer import upload
 
 
 @dataclass
@@ -21,8 +26,11 @@ class Flight:
     plan: p.Plan
     exports: Mapping[int, p.HostArrays]
     started_s: float
-    rows: list[PickedRows | None] = field(default_factory=list)
-    picks: list[PendingPicks | None] = field(default_factory=list)
+    members: dict[int, PickedRows] = field(default_factory=dict)
+    """By sequence id, the segments that are picked after."""
+    pick: Callable[[Sequence[PickedRows]], PendingPicks] | None = None
+    picks: PendingPicks | None = None
+    """None while masks are awaited."""
     successor: "Flight | None" = None
 
 
@@ -63,67 +71,78 @@ class Runner:
             sequence.commit(segment.pend_path)
             sequence.row_tokens = segment.tokens
         if after:
-            after.successor = flight
-            self._start(mx.concatenate([picks.tokens for picks in after.picks if picks]), flight)
+            assert after.picks is not None
+            after.successor, tokens = flight, after.picks.tokens
+            if plan.width > tokens.size:
+                tokens = mx.concatenate([tokens, mx.broadcast_to(tokens[:1], (plan.width - tokens.size,))])
+            self._start(tokens, flight)
         else:
-            self._start(mx.array([token for s in plan.segments for token in s.tokens], mx.uint32), flight)
+            self._start(_padded([token for segment in plan.segments for token in segment.tokens], plan.width), flight)
         return flight
 
     def collect(self, flight: Flight, masks: Mapping[int, p.Ints | None] | None = None) -> p.Result:
-        segments, all_picks = flight.plan.segments, []
+        segments = flight.plan.segments
+        if flight.pick and not flight.picks:
+            flight.picks = flight.pick(
+                [
+                    replace(own, picker=replace(own.picker, masks=(masks or {})[seq_id]))
+                    if own.picker.awaits_masks
+                    else own
+                    for seq_id, own in flight.members.items()
+                ]
+            )
         if any(segment.is_prefill for segment in segments):  # a chunk may have no picks to wait for
             mx.eval([self._sequences[segment.seq_id].arrays() for segment in segments])
-        for segment, rows, picks in zip(segments, flight.rows, flight.picks, strict=True):
-            if rows and not picks:
-                picks = PendingPicks(replace(rows, picker=replace(rows.picker, masks=(masks or {})[segment.seq_id])))
-            all_picks.append(picks.read() if picks else None)
-        if flight.successor:
-            flight.successor.started_s = time.perf_counter()
-            for segment, own in zip(segments, all_picks, strict=True):
-                assert own is not None
-                self._sequences[segment.seq_id].row_tokens = own.tokens.tolist()
-        return p.Result(all_picks, _ms_since(flight.started_s), flight.exports)
+        picks = dict(zip(flight.members, flight.picks.read() if flight.picks else (), strict=True))
+        if (successor := flight.successor) and flight.picks:
+            successor.started_s = time.perf_counter()
+            for seq_id, own in picks.items():
+                self._sequences[seq_id].row_tokens = own.tokens.tolist()
+            if flight.picks.was_redone:  # its rows are uncommitted, so running it again drops them
+                self._start(_padded([int(own.tokens[0]) for own in picks.values()], successor.plan.width), successor)
+        return p.Result([picks.get(s.seq_id) for s in segments], _ms_since(flight.started_s), flight.exports)
 
     def _start(self, tokens: mx.array, flight: Flight) -> None:
-        """Start one pass over the plan's segments, with these tokens in their rows."""
-        plan = flight.plan
-        sequences = [self._sequences[segment.seq_id] for segment in plan.segments]
+        """Start one pass over the plan's segments, with these tokens in their rows and in any padding."""
+        segments = flight.plan.segments
+        sequences = [self._sequences[segment.seq_id] for segment in segments]
         all_rows = [
             Rows(sequence.target, s.parents, _num_picked_rows(s), s.is_prefill)
-            for sequence, s in zip(sequences, plan.segments, strict=True)
+            for sequence, s in zip(sequences, segments, strict=True)
         ]
-        if plan.width > tokens.size:
-            # Repeating a real token wakes few new experts.
-            tokens = mx.concatenate([tokens, mx.broadcast_to(tokens[:1], (plan.width - tokens.size,))])
         output = self._target.forward(tokens, all_rows, self._drafter.taps if self._drafter else ())
+        if self._drafter:
+            self._drafter.catch_up([sequence.drafter for sequence in sequences if sequence.drafter])
 
-        row_end = logit_end = 0
-        for sequence, segment, rows in zip(sequences, plan.segments, all_rows, strict=True):
-            row_start, row_end = row_end, row_end + len(segment.tokens)
-            logit_start, logit_end = logit_end, logit_end + rows.num_logit_rows
-            taps = None if output.taps is None else output.taps[row_start:row_end]
+        picked_rows: list[int] = []
+        row_end = 0
+        for sequence, segment in zip(sequences, segments, strict=True):
+            rows, row_end = range(row_end, row_end + len(segment.tokens)), row_end + len(segment.tokens)
             position, parents = len(sequence.tokens), segment.parents
             if segment.is_prefill:
-                sequence.extend(segment.tokens, taps)
-                position, parents, taps = len(sequence.tokens) - 1, [p.NO_PARENT], None
-            sequence.row_taps = taps
-            if segment.picker is None:
-                flight.rows.append(None)
-                continue
-            assert output.logits is not None
-            logits, picked_tokens = output.logits[logit_start:logit_end], tokens[row_end - len(parents) : row_end]
-            history = sequence.tokens[:position] if segment.picker.sampling.has_penalties else ()
-            flight.rows.append(PickedRows(logits, picked_tokens, parents, position, history, segment.picker))
-        flight.picks = [PendingPicks(rows) if rows and not rows.picker.awaits_masks else None for rows in flight.rows]
-        wanted = [output.logits, *(picks.arrays() for picks in flight.picks if picks)]
-        mx.async_eval(wanted, [sequence.arrays() for sequence in sequences])
+                sequence.extend(segment.tokens, output.taps, rows)
+                position, parents = len(sequence.tokens) - 1, [p.NO_PARENT]
+            sequence.taps, sequence.first_row = None if segment.is_prefill else output.taps, rows.start
+            if segment.picker:
+                history = sequence.tokens[:position] if segment.picker.sampling.has_penalties else ()
+                flight.members[segment.seq_id] = PickedRows(tree_of(parents), position, history, segment.picker)
+                picked_rows += rows[-len(parents) :]
+        if output.logits is not None:
+            is_whole = len(picked_rows) == row_end
+            row_tokens = tokens[:row_end] if is_whole else tokens[upload(np.array(picked_rows, np.int32))[0]]
+            find_best = self._target.choices.shortlist
+            flight.pick = functools.partial(PendingPicks, output.logits, row_tokens, find_best=find_best)
+            if not any(member.picker.awaits_masks for member in flight.members.values()):
+                flight.picks = flight.pick(list(flight.members.values()))
+        held = {id(array): array for sequence in sequences for array in sequence.arrays()}  # most are shared
+        mx.async_eval(flight.picks.arrays() if flight.picks else output.logits, list(held.values()))
 
     def _run(self, commands: Sequence[p.Command]) -> dict[int, p.HostArrays]:
         sequences, exports = self._sequences, {}
         for command in commands:
             match command:
                 case p.Open(seq_id):
-                    sequences[seq_id] = DeviceSequence(self._target, self._drafter)
+                    sequences[seq_id] = DeviceSequence.imported(self._target, self._drafter, (), {})
                 case p.Flush(seq_id, pend_path):
                     sequences[seq_id].commit(pend_path)
                     sequences[seq_id].flush()
@@ -146,7 +165,15 @@ class Runner:
             if command.seq_id in sequences:
                 for array in sequences[command.seq_id].arrays():
                     mx.eval(array)  # one at a time, so that each copy frees its source before the next is made
+        for model in (self._target, self._drafter) if commands else ():
+            if model:
+                model.trim()
         return exports
+
+
+def _padded(tokens: list[int], width: int) -> mx.array:
+    """Repeating a real token wakes few new experts."""
+    return upload(np.array(tokens + tokens[:1] * (width - len(tokens)), np.uint32))[0]
 
 
 def _num_picked_rows(segment: p.Segment) -> int:

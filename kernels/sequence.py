@@ -7,10 +7,10 @@ from typing import Self
 import mlx.core as mx
 import numpy as np
 
-from kapitsad.kernels.drafters.base import Drafter
+from kapitsad.kernels.drafters.base import Drafter, DrafterState
 from kapitsad.kernels.plan import HostArrays
 from kapitsad.kernels.state import Arrays, State
-from kapitsad.kernels.targets.base import Target
+from kapitsad.kernels.targets.base import Target, TargetState
 
 _HISTORY = "history"
 
@@ -18,36 +18,30 @@ _HISTORY = "history"
 class DeviceSequence:
     """Array names gain the prefix `target/` or `drafter/`; in an export, also their part and their type."""
 
-    def __init__(
-        self, target: Target, drafter: Drafter | None, tokens: Sequence[int] = (), arrays: Arrays | None = None
-    ) -> None:
-        self._models = target, drafter
+    def __init__(self, tokens: Sequence[int], target: TargetState, drafter: DrafterState | None) -> None:
         self.tokens = PackedArray("i", tokens)  # penalties read it whole every cycle
-        self.target = target.new_state(len(tokens), _under("target/", arrays) if arrays else None)
-        self.drafter = drafter and drafter.new_state(len(tokens), _under("drafter/", arrays) if arrays else None)
+        self.target, self.drafter = target, drafter
         self.checkpoints: dict[int, Arrays] = {}
         self.row_tokens: Sequence[int] = ()
-        self.row_taps: mx.array | None = None
+        self.taps: mx.array | None = None
+        """Of the whole of its last pass, where its own rows start at `first_row`."""
+        self.first_row = 0
 
     def commit(self, path: Sequence[int]) -> None:
-        if not path:
-            return
-        self.target.commit(path)
-        taps = self.row_taps
-        if taps is not None:
-            taps = taps[: len(path)] if path[-1] == len(path) - 1 else taps[mx.array(list(path))]
-        self.extend([self.row_tokens[row] for row in path], taps)
+        if path:
+            self.target.commit(path)
+            self.extend([self.row_tokens[row] for row in path], self.taps, [self.first_row + row for row in path])
 
-    def extend(self, tokens: Sequence[int], taps: mx.array | None) -> None:
+    def extend(self, tokens: Sequence[int], taps: mx.array | None, rows: Sequence[int]) -> None:
         """Follow rows that the target has committed."""
         self.tokens.extend(tokens)
         if self.drafter:
-            self.drafter.extend(tokens, taps)
+            self.drafter.extend(tokens, taps, rows)
 
     def flush(self) -> None:
         for state in self._states().values():
             state.flush()
-        self.row_tokens, self.row_taps = (), None
+        self.row_tokens, self.taps = (), None
 
     def snapshot(self) -> None:
         self.flush()
@@ -57,21 +51,27 @@ class DeviceSequence:
 
     def fork(self, num_tokens: int) -> Self:
         self.flush()
-        arrays = {**self._history(num_tokens), **self.checkpoints.get(num_tokens, {})}
-        copy = type(self)(*self._models, self.tokens[:num_tokens], arrays)
+        checkpoint = self.checkpoints.get(num_tokens, {})
+        target = self.target.fork(num_tokens, _under("target/", checkpoint))
+        drafter = self.drafter and self.drafter.fork(num_tokens, _under("drafter/", checkpoint))
+        copy = type(self)(self.tokens[:num_tokens], target, drafter)
         copy.checkpoints = {at: checkpoint for at, checkpoint in self.checkpoints.items() if at <= num_tokens}
         return copy
 
     def arrays(self) -> list[mx.array]:
         held = [array for state in self._states().values() for array in state.arrays()]
-        return held if self.row_taps is None else [*held, self.row_taps]
+        return held if self.taps is None else [*held, self.taps]
 
     def export(self, tokens: range | None, checkpoints: Sequence[int] | None) -> HostArrays:
-        """Views of the device's memory, where the host can see it. Nothing writes to a parked sequence."""
+        """Views of the device's memory where they can be, since nothing writes to a parked sequence."""
         tokens = range(len(self.tokens)) if tokens is None else tokens
         parts = {str(at): self.checkpoints[at] for at in (self.checkpoints if checkpoints is None else checkpoints)}
         if tokens:
-            parts[_HISTORY] = {name: array[:, :, tokens.start :] for name, array in self._history(tokens.stop).items()}
+            parts[_HISTORY] = {
+                f"{owner}/{name}": array
+                for owner, state in self._states().items()
+                for name, array in state.history(tokens.stop, tokens.start).items()
+            }
         # NumPy has no bfloat16, so those travel as their bits.
         arrays = {
             f"{part}/{'bfloat16' if a.dtype == mx.bfloat16 else 'plain'}/{name}": (
@@ -91,13 +91,14 @@ class DeviceSequence:
             part, kind, name = full_name.split("/", 2)
             array = mx.array(host)
             parts.setdefault(part, {})[name] = array.view(mx.bfloat16) if kind == "bfloat16" else array
-        history = parts.pop(_HISTORY, {})
-        sequence = cls(target, drafter, tokens, history | parts.get(str(len(tokens)), {}))
+        latest = parts.pop(_HISTORY, {}) | parts.get(str(len(tokens)), {})
+        sequence = cls(
+            tokens,
+            target.new_state(len(tokens), _under("target/", latest)),
+            drafter.new_state(len(tokens), _under("drafter/", latest)) if drafter else None,
+        )
         sequence.checkpoints = {int(at): checkpoint for at, checkpoint in parts.items()}
         return sequence
-
-    def _history(self, num_tokens: int) -> Arrays:
-        return {f"{owner}/{k}": v for owner, s in self._states().items() for k, v in s.history(num_tokens).items()}
 
     def _states(self) -> dict[str, State]:
         return {"target": self.target} | ({"drafter": self.drafter} if self.drafter else {})

@@ -1,7 +1,7 @@
 """What targets and drafters keep for a sequence, and how it is copied."""
 
 from collections.abc import Mapping
-from typing import Protocol
+from typing import Protocol, Self
 
 import mlx.core as mx
 
@@ -23,8 +23,11 @@ class State(Protocol):
     def flush(self) -> None:
         """Apply whatever was deferred, and let go of rows that were never committed."""
 
-    def history(self, num_tokens: int) -> Arrays:
-        """The part that grows a row a token, cut to its first `num_tokens`. May be lazy views: use them at once."""
+    def history(self, num_tokens: int, start: int = 0) -> Arrays:
+        """The part with a token at each index of axis 2, from `start` to `num_tokens`. May be lazy: use it at once."""
+
+    def fork(self, num_tokens: int, checkpoint: Arrays) -> Self:
+        """The state as it was at this length, given that length's checkpoint. Its history is shared, not copied."""
 
     def checkpoint(self) -> Arrays:
         """After a flush, the part that cannot be cut. It must not pin, or share, a buffer that is updated in place."""

@@ -27,7 +27,7 @@ from kapitsad.errors import Refused
 from kapitsad.kernels.backend import is_on_gpu
 from kapitsad.kernels.drafters.base import Drafter
 from kapitsad.kernels.drafters.load import load_drafter
-from kapitsad.kernels.fused.checks import read_checks
+from kapitsad.kernels.fused.checks import latest_verdicts
 from kapitsad.kernels.runner import Runner
 from kapitsad.kernels.targets.base import Target
 from kapitsad.kernels.targets.decoder import max_context_tokens
@@ -80,7 +80,7 @@ def measure(subject: Subject, options: TargetOptions, long_tokens: int) -> Figur
     if not (target.capabilities.rewind and target.capabilities.forks):
         raise Refused(f"{subject.name} cannot take rows back or copy its state, so it has no cycle to measure")
     if options.state_folder and options.kernels == "auto" and is_on_gpu():
-        figures.kernels = {name: check.reason for name, check in read_checks(options.state_folder).items()}
+        figures.kernels = {name: check.reason for name, check in latest_verdicts(options.state_folder).items()}
     _measure_prefill(target, prompt[:prefill_tokens], figures)
     _measure_passes(target, prompt, figures)
     mx.clear_cache()

@@ -1,14 +1,17 @@
 """Block drafters with published dimensions and random weights. They measure cost, never acceptance."""
 
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
 from kapitsad.kernels.drafters.base import Drafter
 from kapitsad.kernels.drafters.block import BlockDrafter
+from kapitsad.kernels.drafters.choice import choose_attending
 from kapitsad.kernels.drafters.config import read_block_config
 from kapitsad.kernels.drafters.load import block_dtype
 from kapitsad.kernels.drafters.weights import Weights
+from kapitsad.kernels.fused.checks import Verdicts
 from kapitsad.kernels.targets.base import Target
 
 _QWEN = {
@@ -69,9 +72,10 @@ class RandomWeights(Weights):
         return mx.random.normal(shape, self.dtype, scale=shape[-1] ** -0.5)
 
 
-def random_drafter(shape_name: str, target: Target) -> Drafter:
+def random_drafter(shape_name: str, target: Target, state_folder: Path | None = None) -> Drafter:
     """The 4-bit drafter of one of `SHAPES`, for a target of the same shape."""
-    weights = RandomWeights({}, block_dtype(target), quantize=True, fused_rows=target.fused_rows)
+    weights = RandomWeights({}, block_dtype(target), quantize=True, fused_rows=target.choices.product_rows)
     drafter = BlockDrafter(weights, read_block_config(SHAPES[shape_name]), target)
     weights.evaluate()
+    choose_attending(drafter, target, Verdicts(state_folder))
     return drafter

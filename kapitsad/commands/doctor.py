@@ -16,7 +16,7 @@ from kapitsad.config.settings import Settings, stray_variables
 from kapitsad.config.values import describe_size
 from kapitsad.errors import Refused
 from kapitsad.kernels.backend import Backend
-from kapitsad.kernels.fused.checks import read_checks
+from kapitsad.kernels.fused.checks import latest_verdicts
 from kapitsad.models import catalogue, hub
 from kapitsad.models.machine import backend_warnings, default_memory_limit, start_mlx
 from kapitsad.process import launchd
@@ -118,12 +118,13 @@ class Doctor:
             yield Finding("the fast kernels are turned off; set --kernels auto to use them", "note")
         elif self._backend.kind == "cpu":
             yield Finding("the fast kernels need a GPU, so MLX's own operations serve")
-        elif checks := read_checks(home.kernel_checks()):
-            for name, (is_used, reason) in checks.items():
-                if is_used:
-                    yield Finding(f"{name} was on at the last start: {reason}")
+        elif checks := latest_verdicts(home.kernel_checks()):
+            for name, verdict in checks.items():
+                if verdict.is_used:
+                    yield Finding(f"{name} was on at the last start: {verdict.reason}")
                 else:
-                    yield Finding(f"{name} was off at the last start: {reason}; MLX's own operations serve", "note")
+                    why = f"{verdict.reason}; MLX's own operations serve"
+                    yield Finding(f"{name} was off at the last start: {why}", "note")
         else:
             yield Finding("not checked yet; start the daemon once", "note")
 

@@ -1,23 +1,35 @@
 """The transformer that all block drafters share: its queries are a block, and its keys the context and the block.
 
-Arrays are [members, rows, hidden]. Everything but attention is compiled, at shapes that the context does not change.
+Arrays are [rows, hidden], block after block.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import mlx.core as mx
-import mlx.nn as nn
+import numpy as np
 from mlx_lm.models.rope_utils import initialize_rope
 
 from kapitsad.kernels.drafters.config import BlockConfig
 from kapitsad.kernels.drafters.weights import Weights
+from kapitsad.kernels.layers.attention import Attention
+from kapitsad.kernels.plan import Ints
 from kapitsad.kernels.state import LoadError
 
-MAX_PENDING_ROWS = 32
-"""How many context rows a block pass can project. RoPE is relative, so every position is shifted up by this much,
-which keeps the padding before a short context from standing at a negative one."""
+if TYPE_CHECKING:
+    from kapitsad.kernels.drafters.context import Stretch
 
-Attend = Callable[[int, mx.array, mx.array, mx.array], mx.array]
+_POSITION_SHIFT = 32
+"""Every position is this much higher. RoPE is relative, so only the keys in stored prefixes depend on it."""
+
+Attend = Callable[[int, mx.array], mx.array]
+"""From a layer's number and its rows' queries, keys and values, side by side."""
+
+
+def rope_positions(stretches: Sequence["Stretch"], num_rows: int) -> Ints:
+    positions = [at + _POSITION_SHIFT for own in stretches for at in range(own.start, own.start + own.num_rows)]
+    return np.array(positions + [0] * (num_rows - len(positions)), np.int32)
 
 
 class Convolution:
@@ -32,10 +44,14 @@ class Convolution:
         self._groups = (size // group_size, group_size)
         self._base = weights.array(f"{name}.base_kernel", 2, self._num_taps, size)
         outputs = 2 * self._num_taps * self._groups[0]
-        self.kernels = weights.linear({f"{name}.kernel_projection": outputs}, size, bits=8)
+        self._kernels = weights.linear({f"{name}.kernel_projection": outputs}, size, bits=8)
 
-    def __call__(self, side: int, x: mx.array, kernels: mx.array) -> mx.array:
-        members, rows, _ = x.shape
+    def around(self, x: mx.array, block_rows: int, sublayer: Callable[[mx.array], mx.array]) -> mx.array:
+        kernels = self._kernels(x)
+        return self._convolve(1, sublayer(self._convolve(0, x, kernels, block_rows)), kernels, block_rows)
+
+    def _convolve(self, side: int, x: mx.array, kernels: mx.array, rows: int) -> mx.array:
+        members = len(x) // rows
         grouped = x.reshape(members, rows, *self._groups)
         kernels = kernels.reshape(members, rows, 2, self._num_taps, -1, 1)
         base = self._base.reshape(2, self._num_taps, *self._groups)
@@ -53,13 +69,11 @@ class BlockLayer:
         settings, size, eps = config.settings, config.hidden_size, config.norm_eps
         query_size, kv_size = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
         attention, mlp = f"{name}.self_attn", f"{name}.mlp"
-        self._head_dim = config.head_dim
-        self._rope = rope
         self._attention_norm = weights.rms_norm(f"{name}.input_layernorm", size, eps)
-        self._query = weights.linear({f"{attention}.q_proj": query_size}, size)
-        self._key_value = weights.linear({f"{attention}.k_proj": kv_size, f"{attention}.v_proj": kv_size}, size)
-        self._query_norm = weights.rms_norm(f"{attention}.q_norm", config.head_dim, eps)
-        self._key_norm = weights.rms_norm(f"{attention}.k_norm", config.head_dim, eps)
+        parts = {f"{attention}.q_proj": query_size, f"{attention}.k_proj": kv_size, f"{attention}.v_proj": kv_size}
+        self._enter, self.key_value = weights.linear_and_tail(parts, size)
+        q_norm, k_norm = (weights.rms_norm(f"{attention}.{part}_norm", config.head_dim, eps) for part in "qk")
+        self.attention = Attention(config.num_heads, config.num_kv_heads, config.head_dim, rope, q_norm, k_norm)
         self._output = weights.linear({f"{attention}.o_proj": size}, query_size)
         sinks = f"{attention}.attention_sink_bias"
         has_sinks = sinks in weights or settings.get(bool, "attention_sink_bias", default=False)
@@ -71,30 +85,15 @@ class BlockLayer:
         if config.kind == "dflash2" or ("conv_kernel_size" in settings and "conv_group_size" in settings):
             self._attention_conv = Convolution(weights, f"{name}.attention_conv", config)
             self._mlp_conv = Convolution(weights, f"{name}.mlp_conv", config)
-        self.before_attention = mx.compile(self._before_attention)
-        self.after_attention = mx.compile(self._after_attention)
 
-    def keys_values(self, x: mx.array, offsets: mx.array | int) -> tuple[mx.array, mx.array]:
-        """Each [members, KV heads, rows, head size]."""
-        keys, values = mx.split(self._by_head(self._key_value(x)), 2, axis=2)
-        return self._rope(self._key_norm(keys).swapaxes(1, 2), offset=offsets), values.swapaxes(1, 2)
-
-    def _before_attention(
-        self, x: mx.array, context: mx.array, context_offsets: mx.array, block_offsets: mx.array
-    ) -> tuple[mx.array, ...]:
-        """Queries of the block; keys and values of the new context rows and the block; any kernels."""
-        x, *kernels = _enter(self._attention_conv, self._attention_norm(x))
-        queries = self._rope(self._query_norm(self._by_head(self._query(x))).swapaxes(1, 2), offset=block_offsets)
-        return queries, *self.keys_values(mx.concatenate([context, x], axis=1), context_offsets), *kernels
-
-    def _after_attention(self, x: mx.array, attended: mx.array, kernels: list[mx.array]) -> mx.array:
-        x = x + _leave(self._attention_conv, self._output(attended.swapaxes(1, 2).flatten(2)), kernels)
-        normed, *kernels = _enter(self._mlp_conv, self._mlp_norm(x))
-        gate, up = mx.split(self._gate_up(normed), 2, axis=-1)
-        return x + _leave(self._mlp_conv, self._down(nn.silu(gate) * up), kernels)
-
-    def _by_head(self, x: mx.array) -> mx.array:
-        return x.reshape(*x.shape[:2], -1, self._head_dim)
+    def __call__(self, x: mx.array, block_rows: int, attend: Callable[[mx.array], mx.array]) -> mx.array:
+        if not (self._attention_conv and self._mlp_conv):
+            x = self._output.add(attend(self._enter.normed(x, self._attention_norm)), x)
+            return self._down.add(self._gate_up.swiglu(x, self._mlp_norm), x)
+        x = x + self._attention_conv.around(
+            self._attention_norm(x), block_rows, lambda y: self._output(attend(self._enter(y)))
+        )
+        return x + self._mlp_conv.around(self._mlp_norm(x), block_rows, lambda y: self._down(self._gate_up.swiglu(y)))
 
 
 class Backbone:
@@ -113,32 +112,17 @@ class Backbone:
         self._context_norm = weights.rms_norm("hidden_norm", size, config.norm_eps)
         self.layers = [BlockLayer(weights, f"layers.{index}", config, rope) for index in range(len(config.layers))]
         self._norm = weights.rms_norm("norm", size, config.norm_eps)
-        self.padding = weights.keep(mx.zeros((MAX_PENDING_ROWS, len(config.taps) * size), self.dtype))
 
     def context_rows(self, taps: mx.array) -> mx.array:
         return self._context_norm(self._fuse(taps))
 
-    def project(self, taps: mx.array, position: int) -> list[tuple[mx.array, mx.array]]:
-        """Every layer's keys and values for one sequence's taps, the first of which stands at `position`."""
-        context = self.context_rows(taps[None])
-        return [layer.keys_values(context, position + MAX_PENDING_ROWS) for layer in self.layers]
+    def context_keys_values(self, taps: mx.array) -> list[mx.array]:
+        """Each layer's, side by side, not yet normalised or rotated."""
+        context = self.context_rows(taps)
+        return [layer.key_value(context) for layer in self.layers]
 
-    def __call__(self, x: mx.array, context: mx.array, positions: list[int], attend: Attend) -> mx.array:
-        """`x` is the embedded blocks, which start at `positions`, and `context` the rows just before them."""
-        block_offsets = mx.array([position + MAX_PENDING_ROWS for position in positions])
-        context_offsets = mx.array([position + MAX_PENDING_ROWS - context.shape[1] for position in positions])
+    def __call__(self, x: mx.array, block_rows: int, attend: Attend) -> mx.array:
+        """`x` is the embedded blocks."""
         for index, layer in enumerate(self.layers):
-            queries, keys, values, *kernels = layer.before_attention(x, context, context_offsets, block_offsets)
-            x = layer.after_attention(x, attend(index, queries, keys, values), kernels)
+            x = layer(x, block_rows, functools.partial(attend, index))
         return self._norm(x)
-
-
-def _enter(convolution: Convolution | None, x: mx.array) -> list[mx.array]:
-    if convolution is None:
-        return [x]
-    kernels = convolution.kernels(x)
-    return [convolution(0, x, kernels), kernels]
-
-
-def _leave(convolution: Convolution | None, x: mx.array, kernels: list[mx.array]) -> mx.array:
-    return x if convolution is None else convolution(1, x, *kernels)

@@ -8,20 +8,21 @@ from typing import cast
 import mlx.core as mx
 import numpy as np
 
-from kapitsad.kernels.drafters.backbone import MAX_PENDING_ROWS, Backbone
+from kapitsad.kernels.drafters.backbone import Backbone
 from kapitsad.kernels.drafters.base import DrafterState
 from kapitsad.kernels.drafters.block_length import BlockLength
+from kapitsad.kernels.drafters.buffers import SPARE_SHARE, STEP_ROWS, BufferAttending
 from kapitsad.kernels.drafters.config import BlockConfig
-from kapitsad.kernels.drafters.context import SPARE_SHARE, STEP_ROWS, Context
+from kapitsad.kernels.drafters.context import MAX_PENDING_ROWS, Attending, Context, Stretch, gather, store_pending
 from kapitsad.kernels.drafters.dflash import IndependentSlots, PathSelector
 from kapitsad.kernels.drafters.dspark import MarkovHead
 from kapitsad.kernels.drafters.lilicorr import TransitionHead
 from kapitsad.kernels.drafters.scoring import Scorer, Slots
 from kapitsad.kernels.drafters.weights import Layer, Weights
 from kapitsad.kernels.plan import LEAF, DraftRequest, Floats, Footprint, Ints, Lattice
-from kapitsad.kernels.sampling.topk import top_k
 from kapitsad.kernels.state import Arrays, LoadError
 from kapitsad.kernels.targets.base import Target
+from kapitsad.kernels.transfer import Download, upload
 
 _TILE_ROWS = 8
 """Quantized products are cheapest at whole multiples of this many rows."""
@@ -35,6 +36,9 @@ class BlockDrafter:
         self.taps: Sequence[int] = config.taps
         self._config = config
         self._backbone = Backbone(weights, config)
+        self.attending: Attending = BufferAttending(self._backbone)
+        """It may be replaced until the first state is made."""
+        self._shortlist = target.choices.shortlist
         self._embed = _embedding(weights, config, target)
         self._embedding_scale = config.settings.get(float, "input_embedding_scale", default=1.0)
         self._head = _head(weights, config, target)
@@ -55,7 +59,17 @@ class BlockDrafter:
         self.footprint = _footprint(config, weights)
 
     def new_state(self, num_tokens: int = 0, arrays: Arrays | None = None) -> Context:
-        return Context(self._backbone, num_tokens, arrays if num_tokens else None)
+        return Context(self.attending, num_tokens, arrays if arrays and num_tokens else {})
+
+    def catch_up(self, states: Sequence[DrafterState]) -> None:
+        """Waiting taps keep their whole passes' arrays alive, so those are what is counted."""
+        contexts = cast(Sequence[Context], states)
+        held_rows = sum({id(taps.array): len(taps.array) for own in contexts for taps in own.pending}.values())
+        if max(held_rows / len(contexts), *(own.num_pending for own in contexts)) >= MAX_PENDING_ROWS // 2:
+            store_pending(self.attending, contexts)
+
+    def trim(self) -> None:
+        self.attending.trim()
 
     def draft(
         self, states: Sequence[DrafterState], requests: Sequence[DraftRequest], tokens_per_ms: float
@@ -65,18 +79,17 @@ class BlockDrafter:
         contexts = cast(Sequence[Context], states)
         started_s = time.perf_counter()
         num_rows = self._block_rows(contexts, requests, tokens_per_ms)
-        blocks = np.full((len(requests), num_rows), self._config.mask_token, np.int32)
-        blocks[:, 0] = [request.anchor for request in requests]
-        block_tokens = mx.array(blocks)
-        hidden, context_rows = self._run_backbone(contexts, block_tokens)
+        hidden, block_tokens = self.run_backbone(contexts, [request.anchor for request in requests], num_rows)
         # The anchor's row goes through the head too: a whole tile costs less than one row short of it.
-        logits = self._head(hidden.flatten(0, 1))
-        best = top_k(logits, min(self._scorer.num_candidates, self._config.draft_vocab_size))
-        tokens, log_q = self._score(logits, *best, hidden, context_rows, block_tokens)
-        mx.eval(tokens, log_q, [context.arrays() for context in contexts])
+        best = self._shortlist(self._head(hidden), min(self._scorer.num_candidates, self._config.draft_vocab_size))
+        newest = [context.newest for context in contexts if context.newest]
+        newest_taps = [gather(newest, len(contexts), hidden.dtype)] if newest else []
+        download = Download(self._score(*best, hidden, block_tokens, newest_taps))
+        mx.async_eval(download.pending, [context.arrays() for context in contexts])
+        all_tokens, all_log_q = download.read()
         self._length.observe(len(contexts), num_rows, (time.perf_counter() - started_s) * 1e3)
         # NaN, from an overflow in the target's taps, must not reach the tree builder.
-        members = zip(np.array(tokens), np.fmax(np.array(log_q), -np.inf), requests, strict=True)
+        members = zip(all_tokens, np.fmax(all_log_q, -np.inf), requests, strict=True)
         return [_lattice(tokens, log_q, max(request.max_depth, 1)) for tokens, log_q, request in members]
 
     def _block_rows(self, contexts: Sequence[Context], requests: Sequence[DraftRequest], tokens_per_ms: float) -> int:
@@ -87,34 +100,27 @@ class BlockDrafter:
             return short_rows
         return self._length.choose([context.long_runs for context in contexts], tokens_per_ms)
 
-    def _run_backbone(self, contexts: Sequence[Context], blocks: mx.array) -> tuple[mx.array, mx.array]:
-        members, num_rows = blocks.shape
-        most_pending = max(context.num_pending for context in contexts)
-        num_context_rows = max(_TILE_ROWS, 1 << (most_pending - 1).bit_length())
-        taps = mx.concatenate(
-            [piece for context in contexts for piece in context.begin_block(num_context_rows, num_rows)]
-        )
-        context_rows = self._backbone.context_rows(taps.reshape(members, num_context_rows, -1))
-
-        def attend(layer: int, *heads: mx.array) -> mx.array:
-            if members == 1:
-                return contexts[0].attend(layer, *heads)
-            shares = zip(contexts, *(mx.split(part, members) for part in heads), strict=True)
-            return mx.concatenate([context.attend(layer, *share) for context, *share in shares])
-
-        x = self._embed(blocks)
+    def run_backbone(
+        self, contexts: Sequence[Context], anchors: Sequence[int], num_rows: int
+    ) -> tuple[mx.array, mx.array]:
+        """The blocks' final states, [members × rows, hidden], and their tokens, [members, rows]."""
+        store_pending(self.attending, contexts)
+        blocks = np.full((len(contexts), num_rows), self._config.mask_token, np.int32)
+        blocks[:, 0] = anchors
+        [tokens] = upload(blocks)
+        x = self._embed(tokens.flatten())
         if self._embedding_scale != 1:
             x = x * self._embedding_scale
-        return self._backbone(x, context_rows, [context.num_tokens for context in contexts], attend), context_rows
+        return self.attending.run([Stretch(own.keys, own.num_tokens, num_rows) for own in contexts], x), tokens
 
     def _score_slots(
         self,
-        logits: mx.array,
         best_logits: mx.array,
         best_ids: mx.array,
+        log_total: mx.array,
         hidden: mx.array,
-        context_rows: mx.array,
         blocks: mx.array,
+        newest_taps: list[mx.array],
     ) -> tuple[mx.array, mx.array]:
         def by_slot(rows: mx.array) -> mx.array:
             return rows.reshape(*blocks.shape, -1)[:, self._config.first_slot_row :]
@@ -122,17 +128,16 @@ class BlockDrafter:
         head_ids = by_slot(best_ids.astype(mx.int32))
         tokens = head_ids if self._token_of_head_id is None else self._token_of_head_id[head_ids]
         anchors = mx.broadcast_to(blocks[:, :1, None], (len(blocks), 1, tokens.shape[2]))
-        best_logits = best_logits.astype(mx.float32)
         slots = Slots(
             tokens=tokens,
             head_ids=head_ids,
             previous=mx.concatenate([anchors, tokens[:, :-1]], axis=1),
             logits=by_slot(best_logits),
-            log_probs=by_slot(best_logits - mx.logsumexp(logits.astype(mx.float32), axis=-1, keepdims=True)),
+            log_probs=by_slot(best_logits - log_total),
             hidden=by_slot(hidden),
-            newest_row=context_rows[:, -1],
+            newest_row=self._backbone.context_rows(newest_taps[0]) if newest_taps else None,
         )
-        return tokens, self._scorer(slots)
+        return tokens, self._scorer(slots).astype(mx.float32)
 
     def _load_scorer(self, weights: Weights) -> Scorer:
         config = self._config
@@ -184,7 +189,7 @@ def _head(weights: Weights, config: BlockConfig, target: Target) -> Layer:
     cap = settings.get(float, "final_logit_softcapping", default=0.0)
 
     def head(hidden: mx.array) -> mx.array:
-        logits = own(hidden) if own else target.head(hidden.astype(target.dtype))
+        logits = own.in_float32(hidden) if own else target.head(hidden.astype(target.dtype))
         if multiplier != 1:
             logits = logits * multiplier
         return cap * mx.tanh(logits / cap) if cap > 0 else logits

@@ -1,184 +1,143 @@
 """A block drafter's context: keys and values made from the target's taps of one sequence's committed tokens."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, Self
 
 import mlx.core as mx
 import numpy as np
 
-from kapitsad.kernels.drafters.backbone import MAX_PENDING_ROWS, Backbone
+from kapitsad.kernels.drafters.backbone import Backbone
 from kapitsad.kernels.drafters.block_length import LongRuns
 from kapitsad.kernels.drafters.config import Reach
 from kapitsad.kernels.state import Arrays
+from kapitsad.kernels.transfer import upload
 
-STEP_ROWS = 256
-SPARE_SHARE = 1 / 8
-"""A long buffer grows by at most this share of its length, so that attention meets few distinct shapes."""
+MAX_PENDING_ROWS = 64
+"""Of one sequence's taps, how many may wait to become keys and values."""
 
 
-class Buffers:
-    """The keys and values of the layers with one reach, each [1, KV heads, capacity, head size].
+class Keys(Protocol):
+    """One sequence's keys and values, for the layers of one reach. Stored, each is [1, KV heads, tokens, head size]."""
 
-    Slot i holds position `start + i`. Slots past the context are scratch, where a block's own rows go, so that
-    attention reads one buffer that is updated in place. A window moves up only when its buffer is full.
-    """
+    def read(self, start: int, stop: int) -> Arrays: ...
 
-    def __init__(self, reach: Reach, arrays: dict[str, mx.array], end: int) -> None:
-        self.reach = reach
-        self.arrays = arrays
-        self.start = end - self.capacity
+    def share(self, source: Any, num_tokens: int) -> None: ...
 
-    @property
-    def capacity(self) -> int:
-        return next(iter(self.arrays.values())).shape[2]
+    def arrays(self) -> list[mx.array]: ...
 
-    def first_needed(self, num_tokens: int) -> int:
-        """The oldest position that a block after `num_tokens` sees."""
-        return max(num_tokens - self.reach.window + 1, 0) if self.reach.window else 0
 
-    def reserve(self, num_stored: int, num_tokens: int, end: int) -> None:
-        """Make room up to position `end`, keeping what a context of `num_tokens` needs of the first `num_stored`."""
-        if end <= self.start + self.capacity:
-            return
-        start = self.first_needed(num_tokens)
-        step = max(STEP_ROWS, int(2 ** ((end - start).bit_length() - 1) * SPARE_SHARE))
-        capacity = -(-(end - start + STEP_ROWS // 2) // step) * step
-        for name, buffer in self.arrays.items():
-            kept = buffer[:, :, start - self.start : max(start, num_stored) - self.start]
-            self.arrays[name] = mx.pad(kept, [(0, 0), (0, 0), (0, capacity - kept.shape[2]), (0, 0)])
-        self.start = start
+class Stretch(NamedTuple):
+    """Consecutive positions of one sequence."""
 
-    def write(self, layer: int, slots: mx.array, keys: mx.array, values: mx.array) -> list[mx.array]:
-        """`slots` is [1, 1, rows, 1]. Returns the layer's two buffers."""
-        names = _names(layer)
-        for name, rows in zip(names, (keys, values), strict=True):
-            self.arrays[name] = mx.put_along_axis(self.arrays[name], slots, rows, axis=2)
-        return [self.arrays[name] for name in names]
+    keys: Mapping[Reach, Any]
+    start: int
+    num_rows: int
+
+
+class Attending(Protocol):
+    """Where a drafter's keys and values live, and its attention over them."""
+
+    backbone: Backbone
+
+    def new_keys(self, reach: Reach, num_tokens: int, arrays: Arrays) -> Keys:
+        """With whatever `arrays` holds for these layers, which ends at `num_tokens`."""
+
+    def store(self, stretches: Sequence[Stretch], taps: mx.array) -> None:
+        """Append these taps' keys and values. Any rows beyond the stretches' are padding."""
+
+    def run(self, blocks: Sequence[Stretch], x: mx.array) -> mx.array:
+        """The backbone over blocks of equal length, each after its context. `x` is [all their rows, hidden]."""
+
+    def trim(self) -> None: ...
+
+
+class _Taps(NamedTuple):
+    """Some rows of a pass's taps. They stay in the pass's array, so that one gather serves all its members."""
+
+    array: mx.array
+    rows: Sequence[int]
 
 
 class Context:
-    def __init__(self, backbone: Backbone, num_tokens: int, arrays: Arrays | None) -> None:
-        self._backbone = backbone
-        config = backbone.config
+    def __init__(self, attending: Attending, num_tokens: int, arrays: Arrays) -> None:
+        self._attending, self._config = attending, attending.backbone.config
         self.num_tokens = num_tokens
         self.long_runs = LongRuns()
-        self._pending: mx.array | None = None
-        """Taps of the last tokens, not yet in the buffers. The next block pass projects them with its own rows."""
-        self._newest = arrays.get("newest") if arrays else None
-        """Taps of the last token in the buffers, for a drafter that reads that row again."""
-        empty = mx.zeros((1, config.num_kv_heads, 0, config.head_dim), backbone.dtype)
-        self._buffers: dict[Reach, Buffers] = {}
-        for reach in dict.fromkeys(config.layers):
-            names = [name for layer, other in enumerate(config.layers) if other == reach for name in _names(layer)]
-            buffers = Buffers(reach, {name: arrays[name] if arrays else empty for name in names}, num_tokens)
-            if arrays:
-                buffers.reserve(num_tokens, num_tokens, num_tokens + 1)  # copies them
-            self._buffers[reach] = buffers
-        self._block: dict[Reach, tuple[mx.array, mx.array]] = {}
-        """During a block pass: where its rows go, and its mask."""
+        self.keys = {reach: attending.new_keys(reach, num_tokens, arrays) for reach in set(self._config.layers)}
+        self.pending: list[_Taps] = []
+        self.num_pending = 0
+        self.newest = _Taps(arrays["newest"], [0]) if "newest" in arrays else None
+        """The last token's, for a drafter that reads that row again."""
 
-    @property
-    def num_pending(self) -> int:
-        return 0 if self._pending is None else len(self._pending)
-
-    def extend(self, tokens: Sequence[int], taps: mx.array | None) -> None:
+    def extend(self, tokens: Sequence[int], taps: mx.array | None, rows: Sequence[int] | None = None) -> None:
         if not len(tokens):
             return
-        assert taps is not None and len(taps) == len(tokens)
-        taps = taps.astype(self._backbone.dtype)
-        self._pending = taps if self._pending is None else mx.concatenate([self._pending, taps])
-        self.num_tokens += len(tokens)
+        assert taps is not None
+        self.pending.append(_Taps(taps, range(len(taps)) if rows is None else rows))
+        self.newest = _Taps(taps, self.pending[-1].rows[-1:]) if self._config.reads_newest_row else None
+        self.num_tokens, self.num_pending = self.num_tokens + len(tokens), self.num_pending + len(tokens)
         if self.num_pending > MAX_PENDING_ROWS:
             self.flush()
 
     def flush(self) -> None:
-        if self._pending is None:
-            return
-        num_stored = self.num_tokens - self.num_pending
-        layers = self._backbone.project(self._pending, num_stored)
-        self._forget_pending()
-        for reach, buffers in self._buffers.items():
-            buffers.reserve(num_stored, self.num_tokens, self.num_tokens)
-            first = max(num_stored, buffers.start)
-            slots = mx.arange(first - buffers.start, self.num_tokens - buffers.start).reshape(1, 1, -1, 1)
-            for layer, rows in enumerate(layers):
-                if self._backbone.config.layers[layer] == reach:
-                    buffers.write(layer, slots, *(part[:, :, first - num_stored :] for part in rows))
+        store_pending(self._attending, [self])
+        if self.newest and len(self.newest.array) > 1:  # a copy, which lets go of the other rows
+            self.newest = _Taps(gather([self.newest], 1, self._attending.backbone.dtype), [0])
 
-    def history(self, num_tokens: int) -> Arrays:
+    def history(self, num_tokens: int, start: int = 0) -> Arrays:
         self.flush()
-        return {
-            name: buffer[:, :, :num_tokens]
-            for buffers in self._buffers.values()
-            if not buffers.reach.window
-            for name, buffer in buffers.arrays.items()
-        }
+        whole = [keys for reach, keys in self.keys.items() if not reach.window]
+        return {name: array for keys in whole for name, array in keys.read(start, num_tokens).items()}
 
     def checkpoint(self) -> Arrays:
         self.flush()
-        arrays = {} if self._newest is None else {"newest": self._newest}
-        for buffers in self._buffers.values():
-            if buffers.reach.window:
-                slots = mx.arange(buffers.first_needed(self.num_tokens), self.num_tokens) - buffers.start
-                arrays |= {name: mx.take(buffer, slots, axis=2) for name, buffer in buffers.arrays.items()}
+        arrays = {"newest": self.newest.array.astype(self._attending.backbone.dtype)} if self.newest else {}
+        for reach, keys in self.keys.items():
+            if reach.window:
+                arrays |= keys.read(first_seen(reach, self.num_tokens), self.num_tokens)
         return arrays
 
+    def fork(self, num_tokens: int, checkpoint: Arrays) -> Self:
+        self.flush()
+        copy = type(self)(self._attending, num_tokens, checkpoint)
+        for reach, keys in copy.keys.items():
+            if not reach.window:
+                keys.share(self.keys[reach], num_tokens)
+        return copy
+
     def arrays(self) -> list[mx.array]:
-        held = [buffer for buffers in self._buffers.values() for buffer in buffers.arrays.values()]
-        return held + [taps for taps in (self._pending, self._newest) if taps is not None]
-
-    def begin_block(self, num_context_rows: int, num_block_rows: int) -> list[mx.array]:
-        """Prepare a pass over the pending rows, padded in front to `num_context_rows`, and a block.
-
-        Returns those taps, in pieces. The pass must then call `attend` for every layer.
-        """
-        anchor, num_pending = self.num_tokens, self.num_pending
-        end = anchor + num_block_rows
-        positions = np.arange(anchor - num_context_rows, end, dtype=np.int32)
-        positions[: num_context_rows - num_pending] = end  # the padding goes where no query looks
-        queries = positions[num_context_rows:, None]
-        for reach, buffers in self._buffers.items():
-            buffers.reserve(anchor - num_pending, anchor - num_pending, end + 1)
-            oldest = queries - (reach.window or end) + 1
-            newest = queries if reach.is_causal else np.full_like(queries, end - 1)
-            slots, oldest_slot, newest_slot = (
-                mx.array(part - buffers.start) for part in (positions.reshape(1, 1, -1, 1), oldest, newest)
-            )
-            masking = _masking(self._backbone.dtype)
-            self._block[reach] = slots, masking(mx.arange(buffers.capacity), oldest_slot, newest_slot)
-        pieces = [taps for taps in (self._pending if num_pending else self._newest,) if taps is not None]
-        self._forget_pending()
-        num_padding = num_context_rows - sum(map(len, pieces))
-        return [self._backbone.padding[:num_padding], *pieces] if num_padding else pieces
-
-    def attend(self, layer: int, queries: mx.array, keys: mx.array, values: mx.array) -> mx.array:
-        config = self._backbone.config
-        reach = config.layers[layer]
-        slots, mask = self._block[reach]
-        keys, values = self._buffers[reach].write(layer, slots, keys, values)
-        if layer == len(config.layers) - 1:
-            self._block.clear()
-        return mx.fast.scaled_dot_product_attention(
-            queries, keys, values, scale=config.head_dim**-0.5, mask=mask, sinks=self._backbone.layers[layer].sinks
-        )
-
-    def _forget_pending(self) -> None:
-        if self._pending is not None and self._backbone.config.reads_newest_row:
-            self._newest = mx.take(
-                self._pending, mx.array([self.num_pending - 1]), axis=0
-            )  # a slice would pin the rest
-        self._pending = None
+        held = [array for keys in self.keys.values() for array in keys.arrays()]
+        return held + [taps.array for taps in (*self.pending, self.newest) if taps]
 
 
-def _names(layer: int) -> tuple[str, str]:
+def first_seen(reach: Reach, num_tokens: int) -> int:
+    """The oldest position that a block after `num_tokens` sees."""
+    return max(num_tokens - reach.window + 1, 0) if reach.window else 0
+
+
+def array_names(layer: int) -> tuple[str, str]:
     return f"layers.{layer}.keys", f"layers.{layer}.values"
 
 
-@functools.cache
-def _masking(dtype: mx.Dtype) -> Callable[[mx.array, mx.array, mx.array], mx.array]:
-    """The mask is additive, or some backends would convert it again for every layer."""
+def store_pending(attending: Attending, contexts: Sequence[Context]) -> None:
+    """Turn these contexts' waiting taps into keys and values, together."""
+    if not (waiting := [context for context in contexts if context.pending]):
+        return
+    num_rows = sum(context.num_pending for context in waiting)
+    padded_rows = max(8, 1 << (num_rows - 1).bit_length()) if num_rows <= 512 else num_rows
+    taps = gather([taps for context in waiting for taps in context.pending], padded_rows, attending.backbone.dtype)
+    attending.store([Stretch(c.keys, c.num_tokens - c.num_pending, c.num_pending) for c in waiting], taps)
+    for context in waiting:
+        context.pending, context.num_pending = [], 0
 
-    def mask(slots: mx.array, oldest: mx.array, newest: mx.array) -> mx.array:
-        return mx.where((slots >= oldest) & (slots <= newest), mx.array(0, dtype), mx.array(-np.inf, dtype))
 
-    return mx.compile(mask, shapeless=True)
+def gather(pieces: Sequence[_Taps], num_rows: int, dtype: mx.Dtype) -> mx.array:
+    """The pieces' rows, in order, and then any row at all up to `num_rows`."""
+    starts, arrays, rows, end = {}, [], [], 0
+    for array, own_rows in pieces:
+        if id(array) not in starts:
+            starts[id(array)], end = end, end + len(array)
+            arrays.append(array)
+        rows += [starts[id(array)] + row for row in own_rows]
+    [index] = upload(np.array(rows + [0] * (num_rows - len(rows)), np.int32))
+    return mx.take(mx.concatenate(arrays), index, axis=0).astype(dtype)

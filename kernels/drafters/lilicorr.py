@@ -78,6 +78,7 @@ class TransitionHead:
         for layer in self._layers:
             x = layer(x, self._attention_bias)
         x = self._output_norm(x).reshape(nodes.shape)
+        assert slots.newest_row is not None
         anchor = self._anchor_norm(self._context(slots.newest_row))[:, None, None]
         y = nn.silu(self._factor(mx.concatenate([x, mx.broadcast_to(anchor, x.shape), x * anchor], axis=-1)))
         first = mx.repeat(self._leaving_anchor(anchor), self.num_candidates, axis=2)

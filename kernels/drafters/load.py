@@ -11,9 +11,11 @@ from transformers import AutoTokenizer
 
 from kapitsad.kernels.drafters.base import Drafter
 from kapitsad.kernels.drafters.block import BlockDrafter
+from kapitsad.kernels.drafters.choice import choose_attending
 from kapitsad.kernels.drafters.config import read_block_config, recognise
 from kapitsad.kernels.drafters.model import ModelDrafter
 from kapitsad.kernels.drafters.weights import Weights, read_tensors
+from kapitsad.kernels.fused.checks import Verdicts
 from kapitsad.kernels.plan import DraftRequest
 from kapitsad.kernels.state import LoadError
 from kapitsad.kernels.targets.base import Target
@@ -44,10 +46,11 @@ def load_drafter(
             raise LoadError(f"a {config.get('model_type')} model cannot draft: its cache cannot forget a wrong guess")
         return ModelDrafter(model, target.vocab_size)
     weights = Weights(
-        tensors, block_dtype(target), target.is_quantized if quantize is None else quantize, target.fused_rows
+        tensors, block_dtype(target), target.is_quantized if quantize is None else quantize, target.choices.product_rows
     )
     drafter = BlockDrafter(weights, read_block_config(config), target)
     weights.evaluate()
+    choose_attending(drafter, target, Verdicts(options.state_folder if options else None))
     _try_out(drafter, target)
     return drafter
 

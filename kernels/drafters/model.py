@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from statistics import median_low
-from typing import cast
+from typing import Self, cast
 
 import mlx.core as mx
 import numpy as np
@@ -15,9 +15,9 @@ from kapitsad.kernels.drafters.base import DrafterState
 from kapitsad.kernels.drafters.scoring import MAX_CANDIDATES
 from kapitsad.kernels.plan import LEAF, DraftRequest, Floats, Ints, Lattice
 from kapitsad.kernels.sampling.noise import host_gumbel
-from kapitsad.kernels.sampling.topk import top_k
 from kapitsad.kernels.state import Arrays
 from kapitsad.kernels.targets.base import Rows, Target, TargetState
+from kapitsad.kernels.transfer import Download, upload
 
 MAX_STEPS = 15
 _MAX_UNREAD_TOKENS = 31
@@ -58,7 +58,7 @@ class ModelState:
         self._guesses: deque[tuple[int, Sequence[HitRate]]] = deque()
         """The last draft's anchor and spine, each with the rates that its outcome counts towards."""
 
-    def extend(self, tokens: Sequence[int], taps: mx.array | None) -> None:
+    def extend(self, tokens: Sequence[int], taps: mx.array | None, rows: Sequence[int] | None = None) -> None:
         self.num_tokens += len(tokens)
         self._unread += tokens
         for token in tokens[: MAX_STEPS + 1]:
@@ -74,9 +74,13 @@ class ModelState:
             self._unread = []
         self._inner.flush()
 
-    def history(self, num_tokens: int) -> Arrays:
+    def history(self, num_tokens: int, start: int = 0) -> Arrays:
         self.flush()
-        return self._inner.history(num_tokens)
+        return self._inner.history(num_tokens, start)
+
+    def fork(self, num_tokens: int, checkpoint: Arrays) -> Self:
+        self.flush()
+        return type(self)(self._model, self._inner.fork(num_tokens, checkpoint))
 
     def checkpoint(self) -> Arrays:
         self.flush()
@@ -172,6 +176,12 @@ class ModelDrafter:
     def new_state(self, num_tokens: int = 0, arrays: Arrays | None = None) -> ModelState:
         return ModelState(self._model, self._model.new_state(num_tokens, arrays))
 
+    def catch_up(self, states: Sequence[DrafterState]) -> None:
+        """Each state reads its own unread tokens, when they are many."""
+
+    def trim(self) -> None:
+        self._model.trim()
+
     def draft(
         self, states: Sequence[DrafterState], requests: Sequence[DraftRequest], tokens_per_ms: float
     ) -> list[Lattice]:
@@ -197,11 +207,12 @@ class ModelDrafter:
         tokens, segments = zip(*(spine.state.begin_step(spine.tip) for spine in spines), strict=True)
         logits = self._model.forward(_known(self._model, [t for own in tokens for t in own]), segments).logits
         assert logits is not None
-        logits = logits[:, : self._vocab_size].astype(mx.float32)
-        best, ids = top_k(logits, MAX_CANDIDATES)
-        log_q = best - mx.logsumexp(logits, axis=-1, keepdims=True)
-        mx.eval(ids, log_q, [spine.state.arrays() for spine in spines])
-        for spine, own_ids, own_log_q in zip(spines, np.array(ids), np.fmax(np.array(log_q), -np.inf), strict=True):
+        download = Download(self._model.choices.shortlist(logits[:, : self._vocab_size], MAX_CANDIDATES))
+        mx.async_eval(download.pending, [spine.state.arrays() for spine in spines])
+        best, ids, log_total = download.read()
+        with np.errstate(invalid="ignore"):
+            log_q = np.fmax(best - log_total, -np.inf)
+        for spine, own_ids, own_log_q in zip(spines, ids, log_q, strict=True):
             confidence = spine.choose(own_ids.astype(np.int32), own_log_q)
             rate = self._rates[spine.mode, int(confidence * 10)]
             spine.prob *= rate.estimate(confidence)
@@ -213,4 +224,4 @@ class ModelDrafter:
 
 def _known(model: Target, tokens: Sequence[int]) -> mx.array:
     """The target may have more tokens than the drafter; any stand-in will do for those."""
-    return mx.array([token if token < model.vocab_size else 0 for token in tokens], mx.uint32)
+    return upload(np.array([token if token < model.vocab_size else 0 for token in tokens], np.uint32))[0]

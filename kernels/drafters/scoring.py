@@ -22,8 +22,8 @@ class Slots:
     """Over the whole head. Both are float32."""
     hidden: mx.array
     """[members, slots, hidden]"""
-    newest_row: mx.array
-    """[members, hidden]: the context row before the anchor."""
+    newest_row: mx.array | None
+    """[members, hidden]: the context row before the anchor, for a drafter that reads it."""
 
 
 class Scorer(Protocol):

@@ -7,7 +7,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from kapitsad.kernels.fused.product import fused
-from kapitsad.kernels.layers.linear import Quantized
+from kapitsad.kernels.layers.linear import Dense, Norm, Projection, Quantized
 from kapitsad.kernels.state import LoadError
 
 Layer = Callable[[mx.array], mx.array]
@@ -40,6 +40,7 @@ class Weights:
         self._unread = tensors
         self.kept: list[mx.array] = []
         """Everything that the drafter holds, still lazy."""
+        self._views: list[mx.array] = []
 
     def __contains__(self, name: str) -> bool:
         return name in self._unread
@@ -68,17 +69,19 @@ class Weights:
     def array(self, name: str, *shape: int) -> mx.array:
         return self.keep(self._floats(name, *shape))
 
-    def rms_norm(self, name: str, size: int, eps: float) -> Layer:
-        weight = self.array(f"{name}.weight", size)
-        return lambda x: mx.fast.rms_norm(x, weight, eps)
+    def rms_norm(self, name: str, size: int, eps: float) -> Norm:
+        return Norm(self.array(f"{name}.weight", size), eps)
 
-    def linear(self, outputs: Mapping[str, int], inputs: int, bits: int = 4) -> Layer:
+    def linear(self, outputs: Mapping[str, int], inputs: int, bits: int = 4) -> Projection:
         """One product for several matrices that share their input; the results lie side by side."""
-        matrix = mx.concatenate([self._matrix(name, size, inputs) for name, size in outputs.items()])
-        if packed := self._pack(matrix, bits):
-            return fused(Quantized(_GROUP_SIZE, bits, "affine", *packed), self._fused_rows)
-        self.keep(matrix)
-        return lambda x: x @ matrix.T
+        return self._projection(self._joined(outputs, inputs, bits), bits)
+
+    def linear_and_tail(self, outputs: Mapping[str, int], inputs: int) -> tuple[Projection, Projection]:
+        """The same, and a product for all but the first matrix, in the same memory."""
+        parts = self._joined(outputs, inputs, 4)
+        tail = [part[next(iter(outputs.values())) :] for part in parts]
+        self._views += tail
+        return self._projection(parts, 4), self._projection(tail, 4)
 
     def affine(self, name: str, outputs: int, inputs: int) -> Layer:
         """A small product with a bias, never quantized."""
@@ -99,9 +102,18 @@ class Weights:
             raise LoadError(f"the drafter has tensors that its config does not call for: {', '.join(names[:3])}{more}")
 
     def evaluate(self) -> None:
-        for array in self.kept:  # one at a time, so that the unquantized weights are never all in memory
+        for array in self.kept + self._views:  # one at a time, so that the unquantized weights are never all in memory
             mx.eval(array)
         mx.clear_cache()
+
+    def _joined(self, outputs: Mapping[str, int], inputs: int, bits: int) -> list[mx.array]:
+        matrix = mx.concatenate([self._matrix(name, size, inputs) for name, size in outputs.items()])
+        return self._pack(matrix, bits) or [self.keep(matrix)]
+
+    def _projection(self, parts: list[mx.array], bits: int) -> Projection:
+        if len(parts) == 1:
+            return Dense(parts[0])
+        return fused(Quantized(_GROUP_SIZE, bits, "affine", *parts), self._fused_rows)
 
     def _pack(self, matrix: mx.array, bits: int) -> list[mx.array]:
         if not self._quantize or matrix.shape[1] % _GROUP_SIZE:

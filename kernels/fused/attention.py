@@ -1,60 +1,60 @@
-"""Tree attention in three launches, with a word of ancestors for each row in place of a mask.
-
-A pass does not touch the KV buffer. Its rows join the cache's recent ones, which go to the buffer when they are many.
-"""
+"""Tree attention over pages, for all segments in three launches. A row's ancestors are one word, not a mask."""
 
 import functools
+from collections.abc import Sequence
+from typing import NamedTuple, TypeGuard
 
 import mlx.core as mx
 
-from kapitsad.kernels.fused.kernel import Kernel, Output, ceil_div
-from kapitsad.kernels.fused.mixer import FusedMixer, Group, plan_array
+from kapitsad.kernels.fused import segments
+from kapitsad.kernels.fused.kernel import Kernel, Output, ceil_div, power_of_two
+from kapitsad.kernels.fused.pages import PAGE_TOKENS
+from kapitsad.kernels.fused.segments import KernelSegment
 from kapitsad.kernels.layers.attention import Attention
-from kapitsad.kernels.layers.batch import Batch
-from kapitsad.kernels.layers.kv import MAX_RECENT_ROWS, KvCache, Recent, kept_rows
-from kapitsad.kernels.layers.rope import is_interleaved, rotate, turned_size
-from kapitsad.kernels.layers.tree import Span
+from kapitsad.kernels.layers.rope import is_interleaved, rotate_at, turned_size
 from kapitsad.kernels.plan import MAX_TREE_ROWS
 
-_KEYS_PER_ROUND = 64
-_WANTED_BLOCKS = 640
-"""The history is split until there are about this many blocks, which fills the largest GPU."""
 _MAX_SPLITS = 64
 
 _LAYOUT = """
-constexpr int GROUP = HEADS / KV_HEADS, QUERY_PARTS = HEADS * (1 + IS_GATED), WIDTH = (QUERY_PARTS + 2 * KV_HEADS) * D;
-constexpr int ANCESTORS = 8, KEPT = ANCESTORS + ROWS, PLAN = KEPT + RECENT_ROWS, PARTIAL = D + 4;
-const DEVICE uint* own_plan = plan + block_z * PLAN;
-const int first_row = own_plan[0], num_rows = own_plan[1], position = own_plan[2], capacity = own_plan[3];
-const int num_kept = own_plan[4], num_old = own_plan[5], num_splits = own_plan[6], num_group_rows = own_plan[7];
-const int num_recent = num_kept + num_rows, first_local = first_row - int(plan[0]);
+constexpr int GROUP = HEADS / KV_HEADS, TOKEN = 2 * KV_HEADS * D, PARTIAL = D + 4;
+constexpr float NEVER = -1e30f;
+#define STORED(position) ((DEVICE T*)store + (size_t(plan[table_at + (position) / 64]) * 64 + (position) % 64) * TOKEN)
 """
 
-# A warp normalises and rotates one head of a new row, or carries one head of a kept row over.
+# A block takes one head of up to ROWS rows: keys first, then values, then any queries. It closes up the accepted path
+# in the store. Then each warp normalises and rotates a row, and stores it after the history.
 _PREPARE = """
-const int head = block_x * 4 + warp - HEADS, row = block_y - num_kept;  // queries are negative, then keys, then values
-if (head >= 2 * KV_HEADS || row >= num_rows || (row < 0 && head < 0)) return;
-DEVICE T* to = head < 0 ? queries + ((first_local + row) * HEADS + head + HEADS) * D
-                        : OWN(new_recent) + (head * num_recent + block_y) * D;
-const DEVICE T* from = row < 0 ? OWN(recent) + (head * num_old + own_plan[KEPT + block_y]) * D
-    : projected + (first_row + row) * WIDTH + (head < 0 ? (head + HEADS) * (1 + IS_GATED) : QUERY_PARTS + head) * D;
-if (row < 0 || head >= KV_HEADS) {
-  UNROLL for (int i = 0; i < D; i += 32) to[i + lane] = from[i + lane];
-  return;
+const int head = block_x, query = head - 2 * KV_HEADS, width = projected_shape[1];
+if (query < 0 && thread_id < D) {
+  const int start = num_tokens - path_length, at = head * D + thread_id;
+  for (int i = 1; i < path_length; i++)
+    if (segment[PATH + i] != i) STORED(start + i)[at] = STORED(start + segment[PATH + i])[at];
 }
-float squares = 0;
-UNROLL for (int i = 0; i < D; i += 32) squares += float(from[i + lane]) * float(from[i + lane]);
-const float scale = HAS_NORM ? inverse_root(warp_total(squares) / D + NORM_EPSILON) : 1.0f;
-const DEVICE float* weight = norms + (head < 0 ? 0 : D);
-UNROLL for (int start = 0; start < D; start += 32) {
-  const int i = start + lane;
-  float x = float(from[i]) * scale * weight[i];
-  if (i < 2 * HALF) {
-    const int first = i < HALF ? i : i - HALF, other = i < HALF ? i + HALF : first;
-    const DEVICE float* angle = angles + (first_row + row) * D + first;
-    x = x * angle[0] + float(from[other]) * scale * weight[other] * (i < HALF ? -angle[HALF] : angle[HALF]);
+DEVICE_BARRIER();
+for (int row = block_y * ROWS + warp; row < least(num_rows, (block_y + 1) * ROWS); row += 8) {
+  const int column = query < 0 ? width - TOKEN + head * D : query * (1 + IS_GATED) * D;
+  const DEVICE T* from = projected + size_t(first_row + row) * width + column;
+  DEVICE T* to = query < 0 ? STORED(num_tokens + row) + head * D : queries + ((first_row + row) * HEADS + query) * D;
+  if (query < 0 && head >= KV_HEADS) {
+    UNROLL for (int i = 0; i < D; i += 32) to[i + lane] = from[i + lane];
+    continue;
   }
-  to[i] = T(x);
+  float squares = 0, turned[D / 32];
+  UNROLL for (int i = 0; i < D; i += 32) squares += float(from[i + lane]) * float(from[i + lane]);
+  const float scale = HAS_NORM ? inverse_root(warp_total(squares) / D + NORM_EPSILON) : 1.0f;
+  const DEVICE float* weight = weights + (query < 0 ? D : 0);
+  UNROLL for (int start = 0; start < D; start += 32) {
+    const int i = start + lane;
+    float x = float(from[i]) * scale * weight[i];
+    if (i < 2 * HALF) {
+      const int first = i < HALF ? i : i - HALF, other = i < HALF ? i + HALF : first;
+      const DEVICE float* angle = angles + (first_row + row) * D + first;
+      x = x * angle[0] + float(from[other]) * scale * weight[other] * (i < HALF ? -angle[HALF] : angle[HALF]);
+    }
+    turned[start / 32] = x;
+  }
+  UNROLL for (int i = 0; i < D; i += 32) to[i + lane] = T(turned[i / 32]);
 }
 """
 
@@ -62,26 +62,27 @@ UNROLL for (int start = 0; start < D; start += 32) {
 # 16 keys each, and then weigh a quarter of every value each. A lane always loads 8 consecutive elements.
 _ATTEND = """
 constexpr int SLABS = (D / 32 + 3) / 4;
-constexpr float NEVER = -1e30f;
 if (block_x * 16 >= num_rows * GROUP) return;
 SHARED float scores[16][64 + 8];
 const int row = tile_row(lane), quarter = tile_quarter(lane), kv_head = block_y % KV_HEADS, split = block_y / KV_HEADS;
-const int num_history = position + num_kept, total = num_history + num_rows;
-const int split_size = ((total + num_splits - 1) / num_splits + 63) / 64 * 64;
-const int end = least(total, (split + 1) * split_size);
+const int total = num_tokens + num_rows, oldest = most(num_tokens + 1 - window, 0), origin = oldest / 64 * 64;
+const int split_size = ((total - origin + num_splits - 1) / num_splits + 63) / 64 * 64;
+const int end = least(total, origin + (split + 1) * split_size);
 #define LOAD(at) (*(const DEVICE Pack<Pair<T>, 4>*)((at) + quarter * 8))
-#define KV(head, key) ((key) < position ? OWN(buffer) + (size_t(head) * capacity + (key)) * D \\
-    : OWN(recent) + ((head) * num_recent + least((key), total - 1) - position) * D)
+// A key that nobody sees is replaced by one that exists, since a stale NaN would survive a weight of zero.
+#define KV(head, key) (page + (most(least((key), total - 1), oldest) - start) * TOKEN + (head) * D)
 
-int slots[2];
+int slots[2], too_old[2];
 uint ancestors[2];
 UNROLL for (int h = 0; h < 2; h++) {
   const int query = least(block_x * 16 + h * 8 + row, num_rows * GROUP - 1);
-  slots[h] = (first_local + query / GROUP) * HEADS + kv_head * GROUP + query % GROUP;
-  ancestors[h] = own_plan[ANCESTORS + query / GROUP];
+  slots[h] = (first_row + query / GROUP) * HEADS + kv_head * GROUP + query % GROUP;
+  ancestors[h] = uint(segment[ANCESTORS + query / GROUP]);
+  too_old[h] = num_tokens + query / GROUP - window;
 }
 float sums[SLABS][4][4] = {}, peaks[2] = {NEVER, NEVER}, masses[2] = {};
-for (int start = split * split_size; start < end; start += 64) {
+for (int start = origin + split * split_size; start < end; start += 64) {
+  const DEVICE T* page = STORED(start);
   const int first_key = start + warp * 16;
   const DEVICE T* keys[2] = {KV(kv_head, first_key + row), KV(kv_head, first_key + 8 + row)};
   float dots[2][4] = {};
@@ -102,9 +103,9 @@ for (int start = split * split_size; start < end; start += 64) {
   BARRIER();
   UNROLL for (int i = 0; i < 8; i++) {
     const int column = warp * 16 + i / 4 * 8 + quarter * 2 + i % 2, h = i / 2 % 2;
-    const int own_row = start + column - num_history;
+    const int own_row = start + column - num_tokens;
     const bool is_visible = own_row < 0 || (own_row < num_rows && ((ancestors[h] >> own_row) & 1));
-    scores[h * 8 + row][column] = is_visible ? dots[i / 4][i % 4] * SCALE : NEVER;
+    scores[h * 8 + row][column] = is_visible && start + column > too_old[h] ? dots[i / 4][i % 4] * SCALE : NEVER;
   }
   BARRIER();
 
@@ -153,14 +154,16 @@ UNROLL for (int h = 0; h < 2; h++) {
 }
 """
 
-# A block joins the splits of one head of one row, and gates it.
+# A block joins the splits of one head of one row, and gates it. A sink takes its share and adds no value.
 _COMBINE = """
 float y = 0;
-if (block_y < num_group_rows) {
+if (block_y < end_row) {
   const DEVICE float* from = partials + (block_y * HEADS + block_x) * num_splits * PARTIAL;
-  float peak = -1e30f, mass = 0;
+  const float sink = weights[2 * D + block_x];
+  float peak = sink;
   for (int split = lane; split < num_splits; split += 32) peak = most(peak, from[split * PARTIAL + D]);
   UNROLL for (int step = 16; step > 0; step /= 2) peak = most(peak, exchange(peak, step));
+  float mass = exponential(sink - peak);
   for (int first = 0; first < num_splits; first += 8) {
     UNROLL for (int i = 0; i < 8; i++) {
       const DEVICE float* own = from + least(first + i, num_splits - 1) * PARTIAL;
@@ -170,13 +173,23 @@ if (block_y < num_group_rows) {
     }
   }
   y /= mass;
-  if (IS_GATED) y *= logistic(float(projected[(first_row + block_y) * WIDTH + (block_x * 2 + 1) * D + thread_id]));
+  const DEVICE T* gates = projected + size_t(block_y) * projected_shape[1] + (block_x * 2 + 1) * D;
+  if (IS_GATED) y *= logistic(float(gates[thread_id]));
 }
 out[(block_y * HEADS + block_x) * D + thread_id] = T(y);
 """
 
 
-def supports(mixer: object) -> bool:
+class Grid(NamedTuple):
+    """All that the launches of a pass depend on."""
+
+    num_rows: int
+    num_segments: int
+    num_tiles: int
+    num_splits: int
+
+
+def supports(mixer: object) -> TypeGuard[Attention]:
     return (
         isinstance(mixer, Attention)
         and mixer.head_size % 32 == 0
@@ -187,95 +200,74 @@ def supports(mixer: object) -> bool:
     )
 
 
-class FusedAttention(FusedMixer[Attention]):
-    def __init__(self, reference: Attention, chosen_rows: frozenset[int]) -> None:
-        super().__init__(reference, chosen_rows)
+def constants(own: Attention) -> tuple[tuple[str, int | float], ...]:
+    return (
+        ("HEADS", own.num_heads),
+        ("KV_HEADS", own.num_kv_heads),
+        ("D", own.head_size),
+        ("HALF", 0 if own.rope is None else turned_size(own.rope) // 2),
+        ("IS_GATED", own.is_gated),
+        ("HAS_NORM", own.q_norm is not None),
+        ("NORM_EPSILON", 0.0 if own.q_norm is None else float(own.q_norm.eps)),
+        ("SCALE", own.head_size**-0.5),
+    )
+
+
+class FusedAttention:
+    """One layer's launches. `plan` is from `segments.plan_words`, and `store` is that layer's handle."""
+
+    def __init__(self, reference: Attention, sinks: mx.array | None = None) -> None:
         own, size = reference, reference.head_size
+        self._reference = reference
         norms = [mx.ones(size) if norm is None else norm.weight for norm in (own.q_norm, own.k_norm)]
-        self._norms = mx.concatenate(norms).astype(mx.float32)
-        self._half = 0 if own.rope is None else turned_size(own.rope) // 2
-        self._unit = (mx.arange(size) < self._half).astype(mx.float32)
-        mx.eval(self._norms, self._unit)
-        self._constants = (
-            ("HEADS", own.num_heads),
-            ("KV_HEADS", own.num_kv_heads),
-            ("D", size),
-            ("HALF", self._half),
-            ("IS_GATED", own.is_gated),
-            ("HAS_NORM", own.q_norm is not None),
-            ("NORM_EPSILON", 0.0 if own.q_norm is None else float(own.q_norm.eps)),
-            ("SCALE", size**-0.5),
-        )
+        sinks = mx.full(own.num_heads, -1e30) if sinks is None else sinks
+        self._weights = mx.concatenate([part.astype(mx.float32) for part in (*norms, sinks)])
+        self._unit = (mx.arange(size) < dict(constants(own))["HALF"]).astype(mx.float32)
+        mx.eval(self._weights, self._unit)
+        self._prepare, self._attend, self._combine = _kernels(constants(own))
 
-    def _launch(self, projected: mx.array, group: Group, batch: Batch, slot: int) -> mx.array:
-        own, dtype, count = self.reference, projected.dtype, len(group.spans)
-        caches: list[KvCache] = [batch.cache(span, slot) for span in group.spans]
-        layouts = tuple(_make_room(cache, span) for cache, span in zip(caches, group.spans, strict=True))
-        plan, num_splits, num_tiles, num_kept = batch.shared(_plan, group, layouts, own.num_heads, own.num_kv_heads)
-        prepare, attend, combine = _kernels(self._constants, count)
-        num_rows = group.spans[-1].rows.stop - group.first_row
-        lengths = [kept + span.tree.num_rows for kept, span in zip(num_kept, group.spans, strict=True)]
+    def grid(self, own: Sequence[KernelSegment], num_rows: int, wanted_blocks: int) -> Grid:
+        """The history is split until there are about `wanted_blocks`, which should fill the GPU."""
+        num_heads, num_kv_heads = self._reference.num_heads, self._reference.num_kv_heads
+        tiles = [ceil_div(segment.num_rows * num_heads // num_kv_heads, 16) for segment in own]
+        num_rounds = max(ceil_div(s.num_tokens + s.num_rows, PAGE_TOKENS) - s.first_page for s in own)
+        num_splits = min(num_rounds, ceil_div(wanted_blocks, sum(tiles) * num_kv_heads), _MAX_SPLITS)
+        return Grid(num_rows, segments.num_slots(own), power_of_two(max(tiles)), power_of_two(num_splits))
 
-        # Where a cache has no array yet, the kernels read nothing of the one that stands in.
-        inputs = [projected, plan, self._norms, self._angles(batch)]
-        inputs += [cache.recent.rows if cache.recent else projected for cache in caches]
-        outputs: list[Output] = [((num_rows, own.num_heads, own.head_size), dtype)]
-        outputs += [((2, own.num_kv_heads, length, own.head_size), dtype) for length in lengths]
-        blocks = ceil_div(own.num_heads + 2 * own.num_kv_heads, 4), max(lengths), count
-        queries, *recents = prepare(inputs, outputs, blocks)
-        for cache, span, rows, kept in zip(caches, group.spans, recents, num_kept, strict=True):
-            cache.recent = Recent(rows, span.num_tokens - kept, kept)
-
-        inputs = [queries, plan, *(cache.parts[0] if cache.parts else projected for cache in caches), *recents]
-        outputs = [((num_rows, own.num_heads, num_splits, own.head_size + 4), mx.float32)]
-        partials = attend(inputs, outputs, (num_tiles, num_splits * own.num_kv_heads, count))
-        outputs = [((group.num_output_rows, own.num_heads * own.head_size), dtype)]
-        return combine([projected, plan, *partials], outputs, (own.num_heads, group.num_output_rows, 1))[0]
-
-    def _angles(self, batch: Batch) -> mx.array:
+    def angles(self, positions: mx.array) -> mx.array:
         """Each row's cosines and then sines, found by letting the model's own RoPE, of whatever kind, turn (1, 0)."""
-        rope = self.reference.rope
-        if rope is None:
-            return self._norms
-        known: dict[int, mx.array] = batch.shared(dict)
-        if id(rope) not in known:
-            units = mx.broadcast_to(self._unit, (batch.num_rows, 1, 1, self._unit.size))
-            known[id(rope)] = rotate(rope, units, batch)
-        return known[id(rope)]
+        if self._reference.rope is None:
+            return self._weights
+        units = mx.broadcast_to(self._unit, (len(positions), 1, 1, self._unit.size))
+        return rotate_at(self._reference.rope, units, positions)
 
+    def __call__(
+        self, projected: mx.array, grid: Grid, plan: mx.array, angles: mx.array, store: mx.array, fence: mx.array
+    ) -> mx.array:
+        own, dtype = self._reference, projected.dtype
+        outputs: list[Output] = [((grid.num_rows, own.num_heads, own.head_size), dtype)]
+        blocks = own.num_heads + 2 * own.num_kv_heads, 1, grid.num_segments
+        [queries] = self._prepare([projected, plan, self._weights, angles, store, fence], outputs, blocks)
+        outputs = [((grid.num_rows, own.num_heads, grid.num_splits, own.head_size + 4), mx.float32)]
+        blocks = grid.num_tiles, grid.num_splits * own.num_kv_heads, grid.num_segments
+        [partials] = self._attend([queries, plan, store], outputs, blocks)
+        outputs = [((grid.num_rows, own.num_heads * own.head_size), dtype)]
+        return self._combine([projected, plan, self._weights, partials], outputs, (own.num_heads, grid.num_rows, 1))[0]
 
-def _make_room(cache: KvCache, span: Span) -> tuple[int, int | None, int]:
-    """The buffer's capacity, how many recent rows are committed (None without any), and how many there are."""
-    if cache.recent and cache.recent.num_committed + len(span.path) + span.tree.num_rows > MAX_RECENT_ROWS:
-        cache.flush(span.path)
-    capacity = cache.parts[0].shape[2] if cache.parts else 0
-    return (capacity, cache.recent.num_committed, cache.recent.rows.shape[2]) if cache.recent else (capacity, None, 0)
-
-
-def _plan(
-    group: Group, layouts: tuple[tuple[int, int | None, int], ...], num_heads: int, num_kv_heads: int
-) -> tuple[mx.array, int, int, list[int]]:
-    """The kernels' plan, the number of splits and of query tiles, and how many recent rows each segment keeps."""
-    tiles = [ceil_div(span.tree.num_rows * num_heads // num_kv_heads, 16) for span in group.spans]
-    num_rounds = max(ceil_div(span.num_tokens + span.tree.num_rows, _KEYS_PER_ROUND) for span in group.spans)
-    num_splits = min(num_rounds, ceil_div(_WANTED_BLOCKS, sum(tiles) * num_kv_heads), _MAX_SPLITS)
-    num_rows = group.spans[-1].rows.stop - group.first_row
-    plans, num_kept = [], []
-    for span, (capacity, num_committed, num_old) in zip(group.spans, layouts, strict=True):
-        kept = [] if num_committed is None else kept_rows(num_committed, span.path)
-        position = span.num_tokens - len(kept)
-        sizes = [span.first_row, span.tree.num_rows, position, capacity, len(kept), num_old, num_splits, num_rows]
-        plans.append([(sizes, 8), (span.tree.ancestry_bits, MAX_TREE_ROWS), (kept, MAX_RECENT_ROWS)])
-        num_kept.append(len(kept))
-    return plan_array(plans), num_splits, max(tiles), num_kept
+    def store_only(
+        self, projected: mx.array, count: int, plan: mx.array, angles: mx.array, store: mx.array, fence: mx.array
+    ) -> mx.array:
+        """Store `count` segments, of any length, whose rows hold only keys and values. Returns a stand-in result."""
+        blocks = 2 * self._reference.num_kv_heads, ceil_div(len(projected), MAX_TREE_ROWS), count
+        inputs = [projected, plan, self._weights, angles, store, fence]
+        return self._prepare(inputs, [((16,), projected.dtype)], blocks)[0]
 
 
 @functools.cache
-def _kernels(constants: tuple[tuple[str, int | float], ...], num_segments: int) -> tuple[Kernel, Kernel, Kernel]:
-    every = dict(constants) | {"ROWS": MAX_TREE_ROWS, "RECENT_ROWS": MAX_RECENT_ROWS}
-    prepared = "projected plan norms angles recent*", "queries new_recent*"
+def _kernels(own: tuple[tuple[str, int | float], ...]) -> tuple[Kernel, Kernel, Kernel]:
+    start, fixed = segments.SOURCE + _LAYOUT, dict(own)
     return (
-        Kernel("prepare", *prepared, _LAYOUT + _PREPARE, every, 128, num_segments),
-        Kernel("attend", "queries plan buffer* recent*", "partials", _LAYOUT + _ATTEND, every, 128, num_segments),
-        Kernel("combine", "projected plan partials", "out", _LAYOUT + _COMBINE, every, int(every["D"])),
+        Kernel("prepare", "projected plan weights angles store after", "queries", start + _PREPARE, fixed, 256),
+        Kernel("attend", "queries plan store", "partials", start + _ATTEND, fixed, 128),
+        Kernel("combine", "projected plan weights partials", "out", start + _COMBINE, fixed, int(fixed["D"])),
     )

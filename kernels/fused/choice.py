@@ -1,175 +1,170 @@
-"""The start-up check. A fused kernel is used at the widths where it compiles, agrees with the reference and wins."""
+"""Which fused kernels a target uses: those that compile, agree with their references and win on this device."""
 
 import functools
-import logging
-import math
-import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from pathlib import Path
 
 import mlx.core as mx
-from mlx import nn
+import numpy as np
 
+from kapitsad.kernels import transfer
 from kapitsad.kernels.backend import is_on_gpu
-from kapitsad.kernels.fused import attention, product, recurrence
-from kapitsad.kernels.fused.checks import UNFINISHED, Check, read_checks, write_checks
-from kapitsad.kernels.fused.mixer import MAX_SEGMENTS
+from kapitsad.kernels.fused import attention, product, recurrence, shortlist, trials
+from kapitsad.kernels.fused.checks import Disagreement, Verdict, Verdicts
+from kapitsad.kernels.fused.mixers import LONG_CONTEXT_TOKENS, AttentionTuning, FusedMixers
+from kapitsad.kernels.fused.trials import Work, compare, noise, verdict
 from kapitsad.kernels.layers.attention import Attention
-from kapitsad.kernels.layers.batch import Batch, Cache
-from kapitsad.kernels.layers.linear import Quantized, RowFunction
+from kapitsad.kernels.layers.batch import Batch
+from kapitsad.kernels.layers.linear import Quantized, RowFunction, as_norm
+from kapitsad.kernels.layers.mixers import Mixer, Mixers
 from kapitsad.kernels.layers.recurrence import Recurrence
-from kapitsad.kernels.layers.tree import Span, Tree
-from kapitsad.kernels.targets.blocks import Block, Mixer, Parts
+from kapitsad.kernels.layers.tree import Tree
+from kapitsad.kernels.sampling import topk
+from kapitsad.kernels.targets.base import Choices
+from kapitsad.kernels.targets.blocks import Block, Parts
+from kapitsad.kernels.targets.state import DecoderState
 
 CONTEXTS = (300, 8000)
 MIXER_ROWS = (range(1, 2), range(2, 9), range(9, 33))
-PRODUCT_ROWS = (range(1, 2), range(2, 3), range(3, 5), range(5, 9), range(9, 17), range(17, 33), range(33, 65))
+PRODUCT_ROWS = (range(1, 2), *(range(2**power + 1, 2 ** (power + 1) + 1) for power in range(8)))
 """Each range is judged at its last width."""
+BATCH_ROWS = (5, 1, 12)
+WANTED_BLOCKS = (640, 160, 40)
+"""From what fills the largest GPU to what fills the smallest."""
 _NUM_TIMED_LAYERS = 6
-_NUM_TIMINGS = 3
-
-Work = Callable[[], list[mx.array]]
-
-
-class Disagreement(Exception):
-    pass
 
 
 def can_fuse() -> bool:
     return is_on_gpu()
 
 
-def choose_kernels(parts: Parts, state_folder: Path | None) -> None:
-    """Put the winners into `parts`."""
-    if not can_fuse():
-        return
-    earlier = read_checks(state_folder) if state_folder else {}
-    candidates = [
-        ("tree attention", _choose_attention, [b for b in parts.blocks if attention.supports(b.mixer)]),
-        ("tree recurrence", _choose_recurrence, [b for b in parts.blocks if recurrence.supports(b.mixer)]),
-        (
-            "few-row product",
-            _choose_product,
-            [b for b in parts.blocks if all(map(product.supports, (b.enter, b.leave)))],
-        ),
+def choose_kernels(parts: Parts, verdicts: Verdicts) -> tuple[Mixers, Choices]:
+    """The products that win are put into `parts`."""
+    if mx.cuda.is_available():
+        is_mapped = verdicts.get("mapped memory", (), _check_transfers).is_used
+        transfer.use_mapped_memory(is_mapped)
+    mixers, attention_blocks = _choose_mixers(parts, verdicts)
+    vocab_size = parts.embedding.weight.shape[0]
+    is_listed = verdicts.get("shortlist", vocab_size, lambda: _check_shortlist(vocab_size)).is_used
+    find_best = shortlist.shortlist if is_listed else topk.shortlist
+    return mixers, Choices(_choose_product(parts, verdicts), find_best, attention_blocks)
+
+
+def _choose_mixers(parts: Parts, verdicts: Verdicts) -> tuple[Mixers, int | None]:
+    blocks, dtype = [block for block in parts.blocks if block.mixer], parts.norm.weight.dtype
+    mixers = [block.mixer for block in blocks if block.mixer]
+    fused_slots, tuning = [], None
+    kinds: list[tuple[str, Callable[[Mixer], bool], Callable[..., Verdict]]] = [
+        ("tree attention", attention.supports, _check_attention),
+        ("tree recurrence", recurrence.supports, _check_recurrence),
     ]
-    checks: dict[str, Check] = {}
-    for name, choose, blocks in candidates:
-        if not blocks:
-            checks[name] = Check(False, "it fits no layer of this model")
-        elif earlier.get(name) == UNFINISHED:
-            checks[name] = Check(False, "the last start ended during its check; the next start tries it again")
+    for name, supports, check in kinds:
+        if not (slots := [slot for slot, mixer in enumerate(mixers) if supports(mixer)]):
+            continue
+        first, shape = blocks[slots[0]], _shape(mixers[slots[0]])
+        assert first.enter is not None
+        width = first.enter(first.norm.weight[None]).size  # never evaluated
+        found = verdicts.get(name, (shape, dtype), functools.partial(check, first.mixer, width, dtype))
+        if found.is_used:
+            fused_slots += [slot for slot in slots if _shape(mixers[slot]) == shape]
+        if found.is_used and found.tuning:
+            tuning = AttentionTuning(found.tuning["wanted_blocks"], set(map(tuple, found.tuning["lost"])))
+    if not fused_slots:
+        return Mixers(mixers), None
+    return FusedMixers(
+        mixers, dtype, fused_slots, tuning or AttentionTuning()
+    ), tuning.wanted_blocks if tuning else None
+
+
+def _shape(mixer: Mixer) -> object:
+    if isinstance(mixer, Attention):
+        return attention.constants(mixer)
+    return [value.shape if isinstance(value, mx.array) else value for value in vars(mixer).values()]
+
+
+class _Bench:
+    """Passes through several copies of one layer, on built-in operations or on its kernel."""
+
+    def __init__(self, mixer: Mixer, width: int, dtype: mx.Dtype) -> None:
+        self._mixers, self._width, self._dtype = [mixer] * _NUM_TIMED_LAYERS, width, dtype
+
+    def passes(self, context: int, widths: Sequence[int], tuning: AttentionTuning | None = None) -> Work:
+        """Each call is the next pass of some sequences, and commits a branch. Without `tuning`, it is the reference."""
+        slots, own = range(len(self._mixers)), self._mixers[0]
+        mixers = FusedMixers(self._mixers, self._dtype, slots, tuning) if tuning else Mixers(self._mixers)
+        if isinstance(own, Attention):
+            filling = {"kv": noise((2, own.num_kv_heads, context, own.head_size), self._dtype, 2)}
         else:
-            if state_folder:
-                write_checks(state_folder, earlier | checks | {name: UNFINISHED})
-            try:
-                checks[name] = choose(parts, blocks)
-            except Disagreement as error:
-                checks[name] = Check(False, str(error))
-            except Exception as error:  # whatever an untried device makes of it, the reference still serves
-                checks[name] = Check(False, f"it did not run: {' '.join(str(error).split())[:400]}")
-        logging.getLogger(__name__).info(
-            "%s is %s: %s", name, "on" if checks[name].is_used else "off", checks[name].reason
-        )
-    if state_folder:
-        write_checks(state_folder, checks)
+            filling = {name: noise(a.shape, a.dtype, 2) for name, a in own.new_cache().checkpoint().items()}
+        arrays = {f"{slot}.{name}": array for slot in slots for name, array in filling.items()}
+        states = [DecoderState(mixers, context, arrays) for _ in widths]
+        inputs = [noise((sum(widths) + 1, self._width), self._dtype, seed) for seed in range(2)]
+        mx.eval(inputs, [state.arrays() for state in states])
+        trees = [Tree([-1, *(max(row - 2, 0) for row in range(1, width))]) for width in widths]
+
+        def work() -> list[mx.array]:
+            spans = [state.begin(trees[i], sum(widths[:i]), False) for i, state in enumerate(states)]
+            batch = Batch(spans, [state.caches for state in states], len(inputs[0]))
+            mixers.begin(batch)
+            outputs = [mixers.mix(inputs[0], batch, slot) for slot in slots]
+            mx.async_eval(outputs, [state.arrays() for state in states])
+            for state, width in zip(states, widths, strict=True):
+                state.commit(range(0, min(width, 5), 2))
+            inputs.reverse()
+            return outputs
+
+        return work
+
+    def speedup(self, context: int, widths: Sequence[int], tuning: AttentionTuning) -> float:
+        works = self.passes(context, widths), self.passes(context, widths, tuning)
+        compare(*works)
+        return trials.speedup(*works)
 
 
-def _choose_attention(parts: Parts, blocks: Sequence[Block]) -> Check:
-    return _choose_mixer(blocks, attention.FusedAttention, CONTEXTS)
+def _check_attention(mixer: Attention, width: int, dtype: mx.Dtype) -> Verdict:
+    bench = _Bench(trials.tamed_attention(mixer), width, dtype)
+    longest = CONTEXTS[-1], [MIXER_ROWS[1][-1]]
+    wanted_blocks = WANTED_BLOCKS[0]
+    for fewer in WANTED_BLOCKS[1:]:
+        if trials.speedup(*(bench.passes(*longest, AttentionTuning(own)) for own in (wanted_blocks, fewer))) > 1.05:
+            wanted_blocks = fewer
+    speedups = {"a batch": bench.speedup(CONTEXTS[0], BATCH_ROWS, AttentionTuning(wanted_blocks))}
+    lost = []
+    for context in CONTEXTS:
+        for rows in MIXER_ROWS:
+            cases = [(own, context >= LONG_CONTEXT_TOKENS) for own in rows]
+            kernel = bench.speedup(context, [rows[-1]], AttentionTuning(wanted_blocks))
+            built_in = bench.speedup(context, [rows[-1]], AttentionTuning(wanted_blocks, cases))
+            speedups[f"{rows[-1]} after {context}"] = max(kernel, built_in)
+            lost += cases if built_in > kernel else []
+    return verdict(speedups, wanted_blocks=wanted_blocks, lost=lost)
 
 
-def _choose_recurrence(parts: Parts, blocks: Sequence[Block]) -> Check:
-    return _choose_mixer(blocks, recurrence.FusedRecurrence, CONTEXTS[:1])  # its work does not depend on the context
+def _check_recurrence(mixer: Recurrence, width: int, dtype: mx.Dtype) -> Verdict:
+    """All widths or none, since a state is slow to move between the kernel and the reference."""
+    bench = _Bench(trials.tamed_recurrence(mixer), width, dtype)
+    cases = {"a batch": BATCH_ROWS} | {str(rows[-1]): (rows[-1],) for rows in MIXER_ROWS}
+    return verdict({name: bench.speedup(1, widths, AttentionTuning()) for name, widths in cases.items()})
 
 
-def _choose_mixer(blocks: Sequence[Block], fuse: Callable[..., Mixer], contexts: Sequence[int]) -> Check:
-    first = blocks[0]
-    assert first.enter is not None
-    row = first.enter(first.norm.weight[None])  # never evaluated: it only gives a projected row's size and type
-    reference = _tamed(first.mixer)
-    fused = fuse(reference, frozenset().union(*MIXER_ROWS))
-
-    def both(context: int, widths: Sequence[int], num_layers: int) -> list[Work]:
-        inputs = [_noise((sum(widths) + 1, row.size), row.dtype, seed) for seed in range(2)]
-        works = []
-        for mixer in (reference, fused):
-            caches = [[_filled(reference, context, row.dtype) for _ in range(num_layers)] for _ in widths]
-            works.append(_passes(mixer, inputs, caches, context, widths))
-        return works
-
-    for count in range(2, MAX_SEGMENTS + 1):
-        _compare(*both(contexts[0], (5, 1, 12, 2)[:count], 1))
-    speedups = {}
-    for rows in MIXER_ROWS:
-        trials = [both(context, [rows[-1]], _NUM_TIMED_LAYERS) for context in contexts]
-        for trial in trials:
-            _compare(*trial)
-        speedups[rows] = math.prod(_speedup(*trial) for trial in trials) ** (1 / len(trials))
-    if chosen := _winners(speedups):
-        for block in blocks:
-            block.mixer = fuse(block.mixer, chosen)
-    return _check(speedups)
-
-
-def _tamed(mixer: Mixer | None) -> Attention | Recurrence:
-    """The same dimensions with mild weights. Trained ones, on random rows, can magnify rounding into a disagreement."""
-
-    def near_one(like: mx.array, seed: int) -> mx.array:
-        return 1 + 0.2 * _noise(like.shape, like.dtype, seed)
-
-    if isinstance(mixer, Recurrence):
-        conv_weight = 0.5 * _noise(mixer.conv_weight.shape, mixer.conv_weight.dtype, 3)
-        a_log, dt_bias = -near_one(mixer.a_log, 4), -near_one(mixer.dt_bias, 5)
-        output_weight = near_one(mixer.output_weight, 6)
-        return replace(mixer, conv_weight=conv_weight, a_log=a_log, dt_bias=dt_bias, output_weight=output_weight)
-    assert isinstance(mixer, Attention)
-    if mixer.q_norm is None:
-        return mixer
-    norms = [nn.RMSNorm(mixer.head_size, mixer.q_norm.eps) for _ in range(2)]
-    for seed, norm in enumerate(norms):
-        norm.weight = near_one(mixer.q_norm.weight, seed)
-    return replace(mixer, q_norm=norms[0], k_norm=norms[1])
-
-
-def _passes(
-    mixer: Mixer, inputs: list[mx.array], caches: list[list[Cache]], context: int, widths: Sequence[int]
-) -> Work:
-    """Each call is the next pass of some sequences, through several copies of one layer. It commits a branch."""
-    num_rows, num_layers = len(inputs[0]), len(caches[0])
-    mx.eval(inputs, [cache.arrays() for own in caches for cache in own])
-    trees = [Tree([-1, *(max(row - 2, 0) for row in range(1, width))]) for width in widths]
-    paths = [tuple(range(0, min(width, 5), 2)) for width in widths]
-    num_passes = 0
-
-    def work() -> list[mx.array]:
-        nonlocal num_passes
-        spans = [
-            Span(tree, sum(widths[:i]), context + num_passes * len(path), path if num_passes else (), False)
-            for i, (tree, path) in enumerate(zip(trees, paths, strict=True))
-        ]
-        batch = Batch(spans, caches, num_rows)
-        outputs = [mixer(inputs[num_passes % 2], batch, slot) for slot in range(num_layers)]
-        num_passes += 1
-        mx.async_eval(outputs, [cache.arrays() for own in caches for cache in own])
-        return outputs
-
-    return work
-
-
-def _filled(own: Attention | Recurrence, context: int, dtype: mx.Dtype) -> Cache:
-    cache = own.new_cache()
-    if isinstance(own, Attention):
-        cache.restore({"kv": _noise((2, own.num_kv_heads, context, own.head_size), dtype, 2)})
-    else:
-        cache.restore({name: _noise(a.shape, a.dtype, 2) for name, a in cache.checkpoint().items()})
-    return cache
-
-
-def _choose_product(parts: Parts, blocks: Sequence[Block]) -> Check:
+def _choose_product(parts: Parts, verdicts: Verdicts) -> frozenset[int]:
     # Many different weights, so that they come from memory and not from a cache.
-    sample, everywhere = blocks[: 2 * _NUM_TIMED_LAYERS], frozenset().union(*PRODUCT_ROWS)
+    sample = [b for b in parts.blocks if all(map(product.supports, (b.enter, b.leave)))][: 2 * _NUM_TIMED_LAYERS]
+    if not sample:
+        return frozenset()
+    own = [projection for block in sample for projection in (block.enter, block.leave) if product.supports(projection)]
+    shape = [(projection.weight.shape, projection.group_size, projection.scales.dtype) for projection in own]
+    found = verdicts.get("few-row product", shape, lambda: _check_product(parts, sample))
+    chosen = frozenset(rows for start, stop in found.tuning.get("rows", ()) for rows in range(start, stop))
+    if chosen:
+        for block in parts.blocks:
+            block.enter = block.enter and product.fused(block.enter, chosen)
+            block.leave = product.fused(block.leave, chosen)
+        parts.head = product.fused(parts.head, chosen)
+    return chosen
+
+
+def _check_product(parts: Parts, sample: Sequence[Block]) -> Verdict:
+    everywhere = frozenset().union(*PRODUCT_ROWS)
     variants = [[_row_work(block, rows) for block in sample] for rows in (frozenset(), everywhere)]
 
     def apart(steps: Sequence[RowFunction], x: mx.array) -> Work:
@@ -182,15 +177,11 @@ def _choose_product(parts: Parts, blocks: Sequence[Block]) -> Check:
 
     speedups = {}
     for rows in PRODUCT_ROWS:
-        x = 0.1 * _noise((rows[-1], parts.norm.weight.size), parts.norm.weight.dtype, 0)
-        _compare(apart(variants[0], x), apart(variants[1], x))
-        speedups[rows] = _speedup(chained(variants[0], x), chained(variants[1], x))
-    if chosen := _winners(speedups):
-        for block in parts.blocks:
-            block.enter = block.enter and product.fused(block.enter, chosen)
-            block.leave = product.fused(block.leave, chosen)
-        parts.head, parts.fused_rows = product.fused(parts.head, chosen), chosen
-    return _check(speedups)
+        x = 0.1 * noise((rows[-1], parts.norm.weight.size), parts.norm.weight.dtype, 0)
+        compare(apart(variants[0], x), apart(variants[1], x))
+        speedups[rows] = trials.speedup(chained(variants[0], x), chained(variants[1], x))
+    won = [(rows.start, rows.stop) for rows, own in speedups.items() if own > 1]
+    return verdict({str(rows[-1]): own for rows, own in speedups.items()}, bool(won), rows=won)
 
 
 def _row_work(block: Block, chosen_rows: frozenset[int]) -> RowFunction:
@@ -198,38 +189,33 @@ def _row_work(block: Block, chosen_rows: frozenset[int]) -> RowFunction:
     assert block.enter is not None
     assert isinstance(block.leave, Quantized)
     enter, leave = product.fused(block.enter, chosen_rows), product.fused(block.leave, chosen_rows)
-    size = block.leave.weight.shape[1] * 8
-    return lambda x: leave.add(enter(block.norm(x))[:, :size] if block.mixer else enter.swiglu(block.norm(x)), x)
+    size, norm = block.leave.weight.shape[1] * 8, as_norm(block.norm)
+    return lambda x: leave.add(enter.normed(x, norm)[:, :size] if block.mixer else enter.swiglu(x, norm), x)
 
 
-def _noise(shape: Sequence[int], dtype: mx.Dtype, seed: int) -> mx.array:
-    return mx.random.normal(shape, key=mx.random.key(seed)).astype(dtype)
+def _check_shortlist(vocab_size: int) -> Verdict:
+    scores = mx.round(64 * noise((8, vocab_size), mx.float32, 0)) / 16  # with ties
+
+    def work(find_best: Callable[[mx.array, int], topk.Shortlist]) -> Work:
+        return lambda: list(find_best(scores, min(20, vocab_size)))
+
+    expected, actual = work(topk.shortlist)(), work(shortlist.shortlist)()
+    if not mx.array_equal(expected[1], actual[1]):
+        raise Disagreement("it lists other tokens than the reference")
+    compare(lambda: expected[::2], lambda: actual[::2])
+    return verdict({"8": trials.speedup(work(topk.shortlist), work(shortlist.shortlist))})
 
 
-def _compare(reference: Work, fused: Work) -> None:
-    for _ in range(2):  # the second pass commits the first
-        for expected, actual in zip(reference(), fused(), strict=True):
-            tolerance = 0.01 if expected.dtype == mx.float32 else 0.04  # float32 products may be rounded to 10 bits
-            expected = expected.astype(mx.float32)
-            errors = mx.square(actual - expected).sum(axis=-1) / (mx.square(expected).sum(axis=-1) + 1e-20)
-            if not (error := math.sqrt(float(errors.max()))) <= tolerance:
-                raise Disagreement(f"a row differs from the reference's by {error:.1%}")
+def _check_transfers() -> Verdict:
+    def round_trip(is_mapped: bool) -> Work:
+        def work() -> list[mx.array]:
+            transfer.use_mapped_memory(is_mapped)
+            for step in range(8):
+                sent = np.arange(step, step + 1000, dtype=np.int32)
+                if not np.array_equal(transfer.Download([transfer.upload(sent)[0] + 1]).read()[0], sent + 1):
+                    raise Disagreement("what went to the device came back changed")
+            return []
 
+        return work
 
-def _speedup(reference: Work, fused: Work) -> float:
-    best_s = [math.inf, math.inf]
-    for _ in range(_NUM_TIMINGS):
-        for index, work in enumerate((reference, fused)):
-            started_s = time.perf_counter()
-            mx.eval(work())
-            best_s[index] = min(best_s[index], time.perf_counter() - started_s)
-    return best_s[0] / best_s[1]
-
-
-def _winners(speedups: dict[range, float]) -> frozenset[int]:
-    return frozenset(width for rows, speedup in speedups.items() if speedup > 1 for width in rows)
-
-
-def _check(speedups: dict[range, float]) -> Check:
-    figures = ", ".join(f"{speedup:.1f}× at {rows[-1]}" for rows, speedup in speedups.items())
-    return Check(bool(_winners(speedups)), f"it agrees, and is used where faster; its speed by rows is {figures}")
+    return verdict({"a round trip": trials.speedup(round_trip(False), round_trip(True))})

@@ -11,26 +11,18 @@ from kapitsad.kernels.fused import preludes
 
 Output = tuple[Sequence[int], mx.Dtype]
 """A shape and a type."""
+MAX_THREADS = 256
+"""Of a block. On an M1 or M2, the limit for a kernel that uses many registers can be this low."""
 
 
 class Kernel:
-    """T is the activations' type. Every input needs at least 8 elements, or Metal puts it in another address space.
-
-    A name that ends in `*` stands for one array for each segment, and `OWN(name)` in the body is that of block_z.
-    """
+    """T is the first input's type. Every input needs at least 8 elements, or Metal puts it in another address space."""
 
     def __init__(
-        self,
-        name: str,
-        inputs: str,
-        outputs: str,
-        body: str,
-        constants: Mapping[str, int | float],
-        num_threads: int,
-        num_segments: int = 1,
+        self, name: str, inputs: str, outputs: str, body: str, constants: Mapping[str, int | float], num_threads: int
     ) -> None:
-        choices = "".join(f"block_z == {segment} ? name##{segment} : " for segment in range(1, num_segments))
-        lines = [f"#define OWN(name) ({choices}name##0)", "const int lane = thread_id % 32, warp = thread_id / 32;"]
+        assert num_threads <= MAX_THREADS
+        lines = ["const int lane = thread_id % 32, warp = thread_id / 32;"]
         for key, value in constants.items():
             lines.append(
                 f"constexpr float {key} = {value!r}f;"
@@ -39,14 +31,12 @@ class Kernel:
             )
         source = _squeeze("\n".join([*lines, body]))
         digest = hashlib.sha256(f"{num_threads}{source}".encode()).hexdigest()[:12]  # MLX caches by name
-        names = _expand(inputs, num_segments), _expand(outputs, num_segments)
-        self._launch = build(f"{name}_{digest}", *names, source, num_threads)
+        self._launch = build(f"{name}_{digest}", inputs.split(), outputs.split(), source, num_threads)
         self._num_threads = num_threads
 
     def __call__(
         self, inputs: list[mx.array], outputs: Sequence[Output], blocks: tuple[int, int, int]
     ) -> list[mx.array]:
-        """The first input gives T."""
         results: list[mx.array] = self._launch(
             inputs=inputs,
             template=[("T", inputs[0].dtype)],
@@ -69,12 +59,8 @@ def ceil_div(total: int, size: int) -> int:
     return -(total // -size)
 
 
-def _expand(names: str, num_segments: int) -> list[str]:
-    return [
-        name.replace("*", str(segment))
-        for name in names.split()
-        for segment in range(num_segments if "*" in name else 1)
-    ]
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
 
 
 def _squeeze(source: str) -> str:

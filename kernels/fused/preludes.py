@@ -4,6 +4,10 @@ The 32 lanes of a warp multiply 8 × 8 tiles together. A lane holds a Pair of ea
 `tile_row(lane)`, from the column `2 * tile_quarter(lane)`. `multiply` adds a 16 × 16 matrix (tiles a0 a2 over a1 a3)
 times a 16 × 8 one (b0 over b1) to four floats: the lane's pair in the upper tile, then in the lower. A right-hand tile
 goes through `right` first, or through `right_transposed` if its rows are the product's columns.
+
+A product's input rows need neither, since each platform loads them in its own right-hand layout. Of 8 rows and 128
+inputs, the lane takes `INPUT_ROWS` rows from `input_row(lane)`, and 32 inputs from `input_column(lane)`. `as_right`
+makes a tile of one pair from each of those rows, and `row_total` sums over the lanes that share a row.
 """
 
 _COMMON = """
@@ -27,6 +31,7 @@ METAL = (
 #define IN_SHARED threadgroup
 #define UNROLL _Pragma("clang loop unroll(full)")
 #define BARRIER() threadgroup_barrier(mem_flags::mem_threadgroup)
+#define DEVICE_BARRIER() threadgroup_barrier(mem_flags::mem_device | mem_flags::mem_threadgroup)
 #define QUARTER_STEP 8
 inline float exchange(float x, int mask) { return metal::simd_shuffle_xor(x, ushort(mask)); }
 inline float exponential(float x) { return metal::precise::exp(x); }
@@ -45,6 +50,19 @@ template <typename V> inline Pair<float> right_transposed(Pair<V> p, int lane) {
   float2 own = float2(float(p.x), float(p.y));
   float2 a = metal::simd_shuffle(own, ushort(first)), b = metal::simd_shuffle(own, ushort(first + 2));
   return {(row & 1) ? a.y : a.x, (row & 1) ? b.y : b.x};
+}
+#define INPUT_ROWS 2
+inline int input_row(int lane) { return 2 * tile_quarter(lane); }
+inline int input_column(int lane) { return tile_row(lane) / 2 * 32; }
+inline float row_total(float x) {
+  x += exchange(x, 4);
+  return x + exchange(x, 16);
+}
+template <typename V> inline Pair<float> as_right(Pair<V> first, Pair<V> last, int lane) {
+  return {float((lane & 2) ? first.y : first.x), float((lane & 2) ? last.y : last.x)};
+}
+template <typename V> inline Pair<V> times(Pair<V> a, Pair<V> b) {
+  return {V(float(a.x) * float(b.x)), V(float(a.y) * float(b.y))};
 }
 template <typename V> inline metal::simdgroup_float8x8 tile(Pair<V> p) {
   metal::simdgroup_float8x8 matrix;
@@ -87,6 +105,10 @@ FUNCTION Pair<V> right(Pair<V> p, int lane) {
   asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(moved) : "r"(bits(p)));
   return *(Pair<V>*)&moved;
 }
+FUNCTION Pair<V> times(Pair<V> a, Pair<V> b) {
+  V2 values = __hmul2(*(V2*)&a, *(V2*)&b);
+  return *(Pair<V>*)&values;
+}
 FUNCTION Pair<V> dequantize(uint word, int byte, V scale, V bias) {
   uint offset = OFFSET, both = __byte_perm(word, word >> 4, byte * 0x101 + 0x400);
   asm("lop3.b32 %0, %0, 0x000f000f, %1, 0xea;" : "+r"(both) : "r"(offset));
@@ -110,6 +132,7 @@ typedef unsigned int uint;
 #define IN_SHARED
 #define UNROLL _Pragma("unroll")
 #define BARRIER() __syncthreads()
+#define DEVICE_BARRIER() __syncthreads()
 #define QUARTER_STEP 2
 FUNCTION float exchange(float x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
 FUNCTION float exponential(float x) { return __expf(x); }
@@ -122,6 +145,14 @@ FUNCTION int lowest_bit(uint x) { return __ffs(x) - 1; }
 FUNCTION int tile_row(int lane) { return lane >> 2; }
 FUNCTION int tile_quarter(int lane) { return lane & 3; }
 template <typename V> FUNCTION Pair<V> right_transposed(Pair<V> p, int lane) { return p; }
+#define INPUT_ROWS 1
+FUNCTION int input_row(int lane) { return lane >> 2; }
+FUNCTION int input_column(int lane) { return (lane & 3) * 32; }
+FUNCTION float row_total(float x) {
+  x += exchange(x, 1);
+  return x + exchange(x, 2);
+}
+template <typename V> FUNCTION Pair<V> as_right(Pair<V> first, Pair<V> last, int lane) { return first; }
 template <typename V> FUNCTION uint bits(Pair<V> p) { return *(uint*)&p; }
 FUNCTION Pair<float> from_lane(Pair<float> p, int lane) {
   return {__shfl_sync(~0u, p.x, lane), __shfl_sync(~0u, p.y, lane)};

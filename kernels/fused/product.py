@@ -1,53 +1,77 @@
-"""A 4-bit product for a few rows: each weight is read once, and a residual or a SwiGLU comes in the same launch."""
+"""A 4-bit product for a few rows. A norm before it, and a residual or a SwiGLU after it, come in the same launch."""
 
 import functools
 from dataclasses import dataclass
-from typing import TypeGuard
+from typing import NamedTuple, TypeGuard
 
 import mlx.core as mx
 
-from kapitsad.kernels.fused.kernel import Kernel, ceil_div
-from kapitsad.kernels.layers.linear import Projection, Quantized
+from kapitsad.kernels.fused.kernel import Kernel, ceil_div, power_of_two
+from kapitsad.kernels.layers.linear import Norm, Projection, Quantized
 
-_PLAIN, _ADD, _SWIGLU = range(3)
-_MAX_ROW_TILES = 4
+_PLAIN, _ADD, _SWIGLU, _FLOAT32 = range(4)
 
-# A block makes TILES × 16 outputs for ROW_TILES × 8 rows, and its warps share out the inputs, 128 at a time. The order
-# of a sum is free, so a lane takes 32 consecutive inputs, which are one load of weights and have one scale.
+# A block makes BANDS × TILES × 16 outputs for ROW_TILES × 8 rows. Each band has WARPS warps, which share out the inputs
+# 128 at a time. The order of a sum is free, so a lane takes 32 consecutive inputs: one load of weights, with one scale.
+# A norm's weights scale the inputs as they are loaded, and its root mean square divides the sums at the end.
 _BODY = """
-const int num_rows = x_shape[0], size = x_shape[1], height = weight_shape[0], kind = ending[0];
-const bool is_gated = kind == SWIGLU;
+const int num_rows = x_shape[0], size = x_shape[1], height = weight_shape[0];
+const int kind = options_shape[0] - 1;
+const bool is_gated = kind == SWIGLU, has_norm = options_shape[1] == 2;
 const int width = is_gated ? height / 2 : height;
 const int row = tile_row(lane), quarter = tile_quarter(lane), first_row = block_x * ROW_TILES * 8;
+const int share = warp % WARPS, first_tile = (block_y * BANDS + warp / WARPS) * TILES;
 
 // When gated, a tile's lower half holds the values whose gates are in its upper half.
-size_t lines[TILES * 2];
+uint lines[TILES * 2];
 UNROLL for (int i = 0; i < TILES * 2; i++) {
-  int output = is_gated ? (block_y * TILES + i / 2) * 8 + row : (block_y * TILES * 2 + i) * 8 + row;
-  lines[i] = size_t(least(output, width - 1) + (is_gated ? (i % 2) * width : 0)) * size;
+  int output = is_gated ? (first_tile + i / 2) * 8 + row : (first_tile * 2 + i) * 8 + row;
+  lines[i] = uint(least(output, width - 1) + (is_gated ? (i % 2) * width : 0)) * uint(size / 32);
 }
-float sums[ROW_TILES][TILES][4] = {};
+float sums[ROW_TILES][TILES][4] = {}, squares[ROW_TILES][INPUT_ROWS] = {};
 Pack<uint, 4> next_words[TILES * 2];
 T next_scale[TILES * 2], next_bias[TILES * 2];
-#define FETCH(at) if ((at) < size) { UNROLL for (int i = 0; i < TILES * 2; i++) { \\
-  next_words[i] = *(const DEVICE Pack<uint, 4>*)(weight + (lines[i] + (at)) / 8); \\
-  next_scale[i] = scales[(lines[i] + (at)) / GROUP]; \\
-  next_bias[i] = biases[(lines[i] + (at)) / GROUP]; } }
-FETCH(warp * 128 + quarter * 32)
-for (int at = warp * 128 + quarter * 32; at < size; at += WARPS * 128) {
+#define FETCH(start) if ((start) < size) { UNROLL for (int i = 0; i < TILES * 2; i++) { \\
+  const uint at = lines[i] + uint(least((start) / 32 + quarter, size / 32 - 1)); \\
+  next_words[i] = ((const DEVICE Pack<uint, 4>*)weight)[at]; \\
+  next_scale[i] = scales[at / (GROUP / 32)]; \\
+  next_bias[i] = biases[at / (GROUP / 32)]; } }
+FETCH(share * 128)
+for (int start = share * 128; start < size; start += WARPS * 128) {
+  // Past the last input, a lane reads the last ones again and weighs them by zero.
+  const bool has_weights = start + quarter * 32 < size, has_inputs = start + input_column(lane) < size;
+  const int column = least(start + input_column(lane), size - 32);
   Pack<uint, 4> words[TILES * 2];
   T scale[TILES * 2], bias[TILES * 2];
   UNROLL for (int i = 0; i < TILES * 2; i++) {
     words[i] = next_words[i];
-    scale[i] = next_scale[i];
-    bias[i] = next_bias[i];
+    scale[i] = has_weights ? next_scale[i] : T(0.0f);
+    bias[i] = has_weights ? next_bias[i] : T(0.0f);
   }
-  FETCH(at + WARPS * 128)
+  FETCH(start + WARPS * 128)
+  Pack<Pair<T>, 4> inputs[4][ROW_TILES][INPUT_ROWS];
   UNROLL for (int word = 0; word < 4; word++) {
-    Pack<Pair<T>, 4> inputs[ROW_TILES];
-    UNROLL for (int r = 0; r < ROW_TILES; r++) {
-      int own_row = least(first_row + r * 8 + row, num_rows - 1);
-      inputs[r] = *(const DEVICE Pack<Pair<T>, 4>*)(x + own_row * size + at + word * 8);
+    if (word % AHEAD == 0) {
+      UNROLL for (int w = word; w < word + AHEAD; w++) UNROLL for (int i = 0; i < ROW_TILES * INPUT_ROWS; i++) {
+        int own_row = least(first_row + i / INPUT_ROWS * 8 + input_row(lane) + i % INPUT_ROWS, num_rows - 1);
+        const DEVICE T* from = x + own_row * size + column + w * 8;
+        inputs[w][i / INPUT_ROWS][i % INPUT_ROWS] = *(const DEVICE Pack<Pair<T>, 4>*)from;
+      }
+      if (has_norm) {
+        UNROLL for (int w = word; w < word + AHEAD; w++) {
+          const Pack<Pair<T>, 4> gains = *(const DEVICE Pack<Pair<T>, 4>*)(other + column + w * 8);
+          UNROLL for (int i = 0; i < ROW_TILES * INPUT_ROWS; i++) {
+            float total = 0;
+            UNROLL for (int p = 0; p < 4; p++) {
+              const Pair<T> own = inputs[w][i / INPUT_ROWS][i % INPUT_ROWS].at[p];
+              total += float(own.x) * float(own.x);
+              total += float(own.y) * float(own.y);
+              inputs[w][i / INPUT_ROWS][i % INPUT_ROWS].at[p] = times(own, gains.at[p]);
+            }
+            if (has_inputs) squares[i / INPUT_ROWS][i % INPUT_ROWS] += total;
+          }
+        }
+      }
     }
     UNROLL for (int byte = 0; byte < 4; byte += 2) {
       UNROLL for (int i = 0; i < TILES * 2; i += 2) {
@@ -56,7 +80,8 @@ for (int at = warp * 128 + quarter * 32; at < size; at += WARPS * 128) {
         auto a2 = dequantize(words[i].at[word], byte + 1, scale[i], bias[i]);
         auto a3 = dequantize(words[i + 1].at[word], byte + 1, scale[i + 1], bias[i + 1]);
         UNROLL for (int r = 0; r < ROW_TILES; r++) {
-          auto b0 = right_transposed(inputs[r].at[byte], lane), b1 = right_transposed(inputs[r].at[byte + 1], lane);
+          auto b0 = as_right(inputs[word][r][0].at[byte], inputs[word][r][INPUT_ROWS - 1].at[byte], lane);
+          auto b1 = as_right(inputs[word][r][0].at[byte + 1], inputs[word][r][INPUT_ROWS - 1].at[byte + 1], lane);
           multiply(sums[r][i / 2], a0, a1, a2, a3, b0, b1);
         }
       }
@@ -64,27 +89,40 @@ for (int at = warp * 128 + quarter * 32; at < size; at += WARPS * 128) {
   }
 }
 
-SHARED float shares[WARPS][8][TILES * 16 + 4];
+// Each warp's sums for 8 rows, and in the column after them its squares.
+SHARED float shares[BANDS * WARPS][8][TILES * 16 + 4];
 const int num_outputs = TILES * (is_gated ? 8 : 16);
 UNROLL for (int r = 0; r < ROW_TILES; r++) {
   if (r > 0) BARRIER();
   UNROLL for (int i = 0; i < TILES * 4; i++) shares[warp][quarter * 2 + i % 2][i / 2 * 8 + row] = sums[r][i / 4][i % 4];
+  UNROLL for (int i = 0; i < INPUT_ROWS; i++) shares[warp][input_row(lane) + i][TILES * 16] = row_total(squares[r][i]);
   BARRIER();
-  for (int item = thread_id; item < 8 * num_outputs; item += WARPS * 32) {
+  for (int item = share * 32 + lane; item < 8 * num_outputs; item += WARPS * 32) {
     int line = item / num_outputs, local = item % num_outputs, column = is_gated ? local / 8 * 16 + local % 8 : local;
-    int own_row = first_row + r * 8 + line, output = block_y * num_outputs + local;
+    int own_row = first_row + r * 8 + line, output = first_tile / TILES * num_outputs + local;
     if (own_row >= num_rows || output >= width) continue;
-    float total = 0, gated = 0;
+    float total = 0, gated = 0, square = 0;
     UNROLL for (int w = 0; w < WARPS; w++) {
-      total += shares[w][line][column];
-      if (is_gated) gated += shares[w][line][column + 8];
+      total += shares[warp - share + w][line][column];
+      square += shares[warp - share + w][line][TILES * 16];
+      if (is_gated) gated += shares[warp - share + w][line][column + 8];
     }
-    if (is_gated) total = total * logistic(total) * gated;
-    if (kind == ADD) total += float(residual[own_row * width + output]);
-    out[own_row * width + output] = T(total);
+    const float factor = has_norm ? inverse_root(square / size + options[0]) : 1.0f;
+    total *= factor;
+    if (is_gated) total = total * logistic(total) * gated * factor;
+    if (kind == ADD) total += float(other[own_row * width + output]);
+    if (kind == FLOAT32) ((DEVICE float*)out)[own_row * width + output] = total;
+    else out[own_row * width + output] = T(total);
   }
 }
 """
+
+
+class _Layout(NamedTuple):
+    row_tiles: int
+    tiles: int
+    warps: int
+    bands: int = 1
 
 
 def supports(projection: object) -> TypeGuard[Quantized]:
@@ -93,7 +131,6 @@ def supports(projection: object) -> TypeGuard[Quantized]:
         and (projection.mode, projection.bits) == ("affine", 4)
         and projection.bias is None
         and projection.scales.dtype in (mx.bfloat16, mx.float16)
-        and projection.weight.shape[1] % 16 == 0
         and projection.scales.size >= 8
     )
 
@@ -105,27 +142,36 @@ class FusedProduct(Projection):
     """Other numbers of rows go to the reference."""
 
     def __call__(self, x: mx.array) -> mx.array:
-        return self._launch(x, x, _PLAIN) if self._is_chosen(x) else self.reference(x)
+        return self._launch(x, _PLAIN) if self._is_chosen(x) else self.reference(x)
+
+    def normed(self, x: mx.array, norm: Norm) -> mx.array:
+        return self._launch(x, _PLAIN, norm) if self._is_chosen(x) else self.reference.normed(x, norm)
 
     def add(self, x: mx.array, residual: mx.array) -> mx.array:
-        return self._launch(x, residual, _ADD) if self._is_chosen(x) else self.reference.add(x, residual)
+        return self._launch(x, _ADD, residual=residual) if self._is_chosen(x) else self.reference.add(x, residual)
 
-    def swiglu(self, x: mx.array) -> mx.array:
-        return self._launch(x, x, _SWIGLU) if self._is_chosen(x) else self.reference.swiglu(x)
+    def swiglu(self, x: mx.array, norm: Norm | None = None) -> mx.array:
+        return self._launch(x, _SWIGLU, norm) if self._is_chosen(x) else self.reference.swiglu(x, norm)
+
+    def in_float32(self, x: mx.array) -> mx.array:
+        return self._launch(x, _FLOAT32).view(mx.float32) if self._is_chosen(x) else self.reference.in_float32(x)
 
     def _is_chosen(self, x: mx.array) -> bool:
         return x.size // x.shape[-1] in self.chosen_rows and x.dtype == self.reference.scales.dtype
 
-    def _launch(self, x: mx.array, residual: mx.array, ending: int) -> mx.array:
+    def _launch(self, x: mx.array, ending: int, norm: Norm | None = None, residual: mx.array | None = None) -> mx.array:
         own, num_rows = self.reference, x.size // x.shape[-1]
         assert own.biases is not None
+        if norm and not x.dtype == norm.weight.dtype == mx.bfloat16:  # a weighted input could overflow float16
+            x, norm = norm(x), None
         height = own.weight.shape[0]
-        row_tiles = min(1 << (ceil_div(num_rows, 8) - 1).bit_length(), _MAX_ROW_TILES)
-        tiles, warps = _layout(height, row_tiles)
-        return _kernel(own.group_size, row_tiles, tiles, warps)(
-            [x.reshape(num_rows, -1), own.weight, own.scales, own.biases, residual, _ending(ending)],
-            [((*x.shape[:-1], height // 2 if ending == _SWIGLU else height), x.dtype)],
-            (ceil_div(num_rows, 8 * row_tiles), ceil_div(height, 16 * tiles), 1),
+        width = height // 2 if ending == _SWIGLU else height * 2 if ending == _FLOAT32 else height
+        other = norm.weight if norm else x if residual is None else residual
+        layout = _layout(height, num_rows)
+        return _kernel(own.group_size, layout)(
+            [x.reshape(num_rows, -1), own.weight, own.scales, own.biases, other, _options(ending, norm and norm.eps)],
+            [((*x.shape[:-1], width), x.dtype)],
+            (ceil_div(num_rows, 8 * layout.row_tiles), ceil_div(height, 16 * layout.tiles * layout.bands), 1),
         )[0]
 
 
@@ -133,24 +179,29 @@ def fused(projection: Projection, chosen_rows: frozenset[int]) -> Projection:
     return projection.map(lambda own: FusedProduct(own, chosen_rows) if supports(own) else own)
 
 
-def _layout(height: int, row_tiles: int) -> tuple[int, int]:
-    """Tiles and warps for a block. More tiles read the rows less often, but a short matrix then leaves cores idle.
+def _layout(height: int, num_rows: int) -> _Layout:
+    """More tiles read the rows less often, but a short matrix then leaves cores idle.
 
     The warps depend on the matrix alone, so that a row's sum is the same at every width.
     """
-    warps = 4 if height > 8192 else 8
-    if row_tiles == _MAX_ROW_TILES and height > 4096:
-        return 4, warps
-    return (1 if row_tiles == 1 and height <= 8192 else 2), warps
+    row_tiles, warps = min(power_of_two(ceil_div(num_rows, 8)), 4), 4 if height > 8192 else 8
+    if row_tiles == 4 and height > 4096:
+        return _Layout(row_tiles, 4, warps)
+    return _Layout(row_tiles, 1 if row_tiles == 1 and height <= 8192 else 2, warps)
 
 
 @functools.cache
-def _ending(kind: int) -> mx.array:
-    return mx.array([kind] * 8)
+def _options(ending: int, norm_eps: float | None) -> mx.array:
+    """It holds the norm's epsilon. The rest is told by its shape, which a kernel knows without waiting for memory."""
+    options = mx.full((ending + 1, 1 if norm_eps is None else 2, 8), norm_eps or 0.0, mx.float32)
+    mx.eval(options)
+    return options
 
 
 @functools.cache
-def _kernel(group_size: int, row_tiles: int, tiles: int, warps: int) -> Kernel:
-    constants = {"GROUP": group_size, "ROW_TILES": row_tiles, "TILES": tiles, "WARPS": warps}
-    inputs = "x weight scales biases residual ending"
-    return Kernel("product", inputs, "out", _BODY, constants | {"ADD": _ADD, "SWIGLU": _SWIGLU}, 32 * warps)
+def _kernel(group_size: int, layout: _Layout) -> Kernel:
+    constants = {name.upper(): value for name, value in layout._asdict().items()}
+    constants |= {"AHEAD": max(4 // layout.row_tiles, 1)}  # how many words' inputs are loaded together
+    constants |= {"GROUP": group_size, "ADD": _ADD, "SWIGLU": _SWIGLU, "FLOAT32": _FLOAT32}
+    inputs = "x weight scales biases other options"
+    return Kernel("product", inputs, "out", _BODY, constants, 32 * layout.warps * layout.bands)

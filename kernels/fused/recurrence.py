@@ -1,78 +1,117 @@
-"""A recurrent layer in one launch: the waiting commit, the convolution, the tree and the gate."""
+"""A recurrent layer, for all segments in one launch: the waiting commit, the convolution, the tree and the gate.
+
+While a sequence decodes, its state is a page of a store: its seat. A page holds every head's state, then the
+convolution's inputs, then the last segment's steps. Heads that share q and k each keep their own copy of those inputs,
+so that no block writes what another reads.
+"""
 
 import functools
+from typing import TypeGuard
 
 import mlx.core as mx
+import numpy as np
 
-from kapitsad.kernels.fused.kernel import Kernel, Output
-from kapitsad.kernels.fused.mixer import FusedMixer, Group, plan_array
-from kapitsad.kernels.layers.batch import Batch
-from kapitsad.kernels.layers.recurrence import QK_EPSILON, STEP_PADDING, Recurrence, RecurrentCache, past_rows, tap_rows
+from kapitsad.kernels.fused import segments
+from kapitsad.kernels.fused.kernel import MAX_THREADS, Kernel
+from kapitsad.kernels.fused.store import Places, Store, places
+from kapitsad.kernels.layers.recurrence import QK_EPSILON, STEP_PADDING, Recurrence, RecurrentCache
 from kapitsad.kernels.plan import MAX_TREE_ROWS
 
 _SHARED_BYTES = 30_000
 """Metal gives a block 32 KiB, and the plan takes some."""
 
-# A block runs one value head of one segment. Four lanes hold each line of the state in registers, and walk the tree
+# A block runs one value head of one segment. Four lanes hold LINES lines of the state in registers, and walk the tree
 # depth first. A new branch starts again from the committed state, and replays its ancestors' steps, whose Δ it knows.
 _BODY = """
-constexpr int PAST = TAPS - 1, THREADS = DV * 4, PACKS = DK / 32, STEP = DK + DV + STEP_PADDING;
-constexpr int PATH = 8, ORDER = PATH + ROWS, ANCESTORS = ORDER + ROWS, TAPPED = ANCESTORS + ROWS;
-constexpr int PAST_ROWS = TAPPED + ROWS * TAPS, PLAN = PAST_ROWS + TAPS;
-SHARED uint own_plan[PLAN];
+constexpr int PAST = TAPS - 1, THREADS = DV * 4 / LINES, PACKS = DK / 32, STEP = DK + DV + STEP_PADDING;
+constexpr int OWN = 2 * DK + DV, WINDOW_ROW = VALUE_HEADS * OWN;
+if (num_rows == 0) return;
+SHARED int own_path[ROWS], order[ROWS], taps[ROWS][TAPS];
+SHARED uint own_ancestors[ROWS];
 SHARED Pack<T, 8> packed_qk[ROWS * 2 * DK / 8];
 SHARED T values[ROWS][DV];
 SHARED float log_decays[ROWS], rates[ROWS];
 IN_SHARED T* qk = (IN_SHARED T*)packed_qk;
-for (int i = thread_id; i < PLAN; i += THREADS) own_plan[i] = plan[block_z * PLAN + i];
 
-const int head = block_x, key_head = head / (VALUE_HEADS / KEY_HEADS), line = thread_id / 4, part = thread_id % 4;
-const int state_at = (head * DV + line) * DK + part * 8;
-Pack<float, 8> live[PACKS];
-UNROLL for (int p = 0; p < PACKS; p++) live[p] = *(const DEVICE Pack<float, 8>*)(OWN(state) + state_at + p * 32);
-BARRIER();
-const int num_rows = own_plan[1], path_length = own_plan[2], first_output = own_plan[3], num_outputs = own_plan[4];
-const DEVICE T* rows = projected + own_plan[0] * WIDTH;
+const int head = block_x, key_head = head / (VALUE_HEADS / KEY_HEADS), part = thread_id % 4;
+const int line = thread_id / 4 * LINES, width = projected_shape[1];
+DEVICE float* page = (DEVICE float*)store + size_t(seat) * PAGE_WORDS;
+DEVICE float* state = page + (head * DV + line) * DK + part * 8;
+DEVICE T* inputs = (DEVICE T*)(page + WINDOW_AT) + head * OWN;
+DEVICE float* steps = page + STEPS_AT + head * STEP;
+const DEVICE T* rows = projected + size_t(first_row) * width;
 const DEVICE float* head_weights = weights + (TAPS + 1) * CHANNELS;
+#define EACH_PACK UNROLL for (int l = 0; l < LINES; l++) UNROLL for (int p = 0; p < PACKS; p++)
+#define STATE *(DEVICE Pack<float, 8>*)(state + l * DK + p * 32)
+#define EACH_ELEMENT UNROLL for (int l = 0; l < LINES; l++) UNROLL for (int e = 0; e < 8; e++)
+Pack<float, 8> live[LINES][PACKS];
+EACH_PACK live[l][p] = STATE;
 
-// Convolve this head's q, k and v. The first PAST rounds only carry the window's past rows over.
-for (int item = thread_id; item < (PAST + num_rows) * (2 * DK + DV); item += THREADS) {
-  int row = item / (2 * DK + DV) - PAST, i = item % (2 * DK + DV);
-  int channel = i < DK ? Q_AT + key_head * DK + i : i < 2 * DK ? K_AT + key_head * DK + i - DK
-                                                               : V_AT + head * DV + i - 2 * DK;
-  float total = weights[TAPS * CHANNELS + channel];
-  T input;
-  UNROLL for (int tap = 0; tap < TAPS; tap++) {
-    int source = row < 0 ? row + PAST : int(own_plan[TAPPED + row * TAPS + tap]);
-    const DEVICE T* from = source < PAST ? OWN(window) + own_plan[PAST_ROWS + source] * CHANNELS
-                                         : rows + (source - PAST) * WIDTH + CHANNELS_AT;
-    input = from[channel];
-    total += float(input) * weights[tap * CHANNELS + channel];
-  }
-  if (i >= 2 * DK || head % (VALUE_HEADS / KEY_HEADS) == 0) OWN(new_window)[(row + PAST) * CHANNELS + channel] = input;
-  if (row < 0) continue;
-  if (i < 2 * DK) qk[row * 2 * DK + i] = T(total * logistic(total));
-  else values[row][i - 2 * DK] = T(total * logistic(total));
-}
+if (thread_id < ROWS) own_path[thread_id] = segment[PATH + thread_id];
 if (thread_id < num_rows) {
-  float raw = float(rows[thread_id * WIDTH + DT_AT + head]) + head_weights[VALUE_HEADS + head];
+  order[thread_id] = segment[ORDER + thread_id];
+  uint left = own_ancestors[thread_id] = uint(segment[ANCESTORS + thread_id]);
+  // The rows of the window that this row's convolution reads: the last TAPS of the past rows and its ancestors.
+  int tapped[TAPS];
+  UNROLL for (int tap = 0; tap < TAPS; tap++) tapped[tap] = tap - 1;
+  for (; left; left &= left - 1) {
+    UNROLL for (int tap = 0; tap < PAST; tap++) tapped[tap] = tapped[tap + 1];
+    tapped[PAST] = PAST + lowest_bit(left);
+  }
+  UNROLL for (int tap = 0; tap < TAPS; tap++) taps[thread_id][tap] = tapped[tap];
+
+  float raw = float(rows[thread_id * width + DT_AT + head]) + head_weights[VALUE_HEADS + head];
   float small = exponential(-most(raw, -raw));
   float log_1p = small < 1e-2f ? small * (1.0f - small * (0.5f - small / 3.0f)) : logarithm(1.0f + small);
   float dt = least(most(most(raw, 0.0f) + log_1p, DT_MIN), DT_MAX);
   log_decays[thread_id] = head_weights[head] * dt;
-  rates[thread_id] = IS_DELTA ? logistic(float(rows[thread_id * WIDTH + BETA_AT + head])) : dt;
+  rates[thread_id] = IS_DELTA ? logistic(float(rows[thread_id * width + BETA_AT + head])) : dt;
 }
+BARRIER();
 
-for (int i = 0; i < path_length; i++) {
-  const DEVICE float* step = OWN(steps) + (own_plan[PATH + i] * VALUE_HEADS + head) * STEP;
-  float delta = step[DK + line], decay = exponential(step[DK + DV]);
-  UNROLL for (int p = 0; p < PACKS; p++) {
-    Pack<float, 8> key = *(const DEVICE Pack<float, 8>*)(step + p * 32 + part * 8);
-    UNROLL for (int e = 0; e < 8; e++) live[p].at[e] = live[p].at[e] * decay + delta * key.at[e];
+// A thread takes a channel of this head's q, k or v. It stages the rows where their results will go, and convolves them
+// last row first, since no row reads a later one.
+for (int i = thread_id; i < OWN; i += THREADS) {
+  const int channel = i < DK ? Q_AT + key_head * DK + i : i < 2 * DK ? K_AT + key_head * DK + i - DK
+                                                                     : V_AT + head * DV + i - 2 * DK;
+  IN_SHARED T* column = i < 2 * DK ? qk + i : (IN_SHARED T*)values + i - 2 * DK;
+  const int stride = i < 2 * DK ? 2 * DK : DV;
+  float weight[TAPS + 1];
+  T past[PAST];
+  UNROLL for (int tap = 0; tap <= TAPS; tap++) weight[tap] = weights[tap * CHANNELS + channel];
+  UNROLL for (int j = 0; j < PAST; j++) {
+    const int kept = num_steps + j;
+    past[j] = inputs[(kept < PAST ? kept : PAST + own_path[kept - PAST]) * WINDOW_ROW + i];
+  }
+  for (int first = 0; first < num_rows; first += 8) {
+    T loaded[8];
+    UNROLL for (int r = 0; r < 8; r++) loaded[r] = rows[least(first + r, num_rows - 1) * width + CHANNELS_AT + channel];
+    UNROLL for (int r = 0; r < 8; r++) column[(first + r) * stride] = loaded[r];
+  }
+  UNROLL for (int j = 0; j < PAST; j++) inputs[j * WINDOW_ROW + i] = past[j];
+  for (int row = num_rows - 1; row >= 0; row--) {
+    inputs[(PAST + row) * WINDOW_ROW + i] = column[row * stride];
+    float total = weight[TAPS];
+    UNROLL for (int tap = 0; tap < TAPS; tap++) {
+      const int source = taps[row][tap];
+      T input = column[most(source - PAST, 0) * stride];
+      UNROLL for (int j = 0; j < PAST; j++) if (source == j) input = past[j];
+      total += float(input) * weight[tap];
+    }
+    column[row * stride] = T(total * logistic(total));
   }
 }
-UNROLL for (int p = 0; p < PACKS; p++) *(DEVICE Pack<float, 8>*)(OWN(new_state) + state_at + p * 32) = live[p];
-BARRIER();
+
+for (int i = 0; i < num_steps; i++) {
+  const DEVICE float* step = steps + own_path[i] * VALUE_HEADS * STEP;
+  const float decay = exponential(step[DK + DV]);
+  UNROLL for (int p = 0; p < PACKS; p++) {
+    Pack<float, 8> key = *(const DEVICE Pack<float, 8>*)(step + p * 32 + part * 8);
+    EACH_ELEMENT live[l][p].at[e] = live[l][p].at[e] * decay + step[DK + line + l] * key.at[e];
+  }
+}
+if (num_steps) { EACH_PACK STATE = live[l][p]; }
+DEVICE_BARRIER();
 
 for (int vector = warp; vector < num_rows * 2; vector += THREADS / 32) {
   float scale = 1.0f;
@@ -81,7 +120,7 @@ for (int vector = warp; vector < num_rows * 2; vector += THREADS / 32) {
     for (int i = lane; i < DK; i += 32) squares += float(qk[vector * DK + i]) * float(qk[vector * DK + i]);
     scale = inverse_root((warp_total(squares) + QK_EPSILON) * (vector % 2 ? 1.0f : float(DK)));
   }
-  DEVICE float* step = OWN(new_steps) + (vector / 2 * VALUE_HEADS + head) * STEP;
+  DEVICE float* step = steps + vector / 2 * VALUE_HEADS * STEP;
   UNROLL for (int i = 0; i < DK; i += 32) {
     T scaled = T(float(qk[vector * DK + i + lane]) * scale);
     qk[vector * DK + i + lane] = scaled;
@@ -91,48 +130,52 @@ for (int vector = warp; vector < num_rows * 2; vector += THREADS / 32) {
 }
 BARRIER();
 
-float deltas[ROWS];
+float deltas[ROWS][LINES];
 uint applied = 0;
 for (int i = 0; i < num_rows; i++) {
-  const int row = own_plan[ORDER + i];
-  const uint ancestors = own_plan[ANCESTORS + row] ^ (1u << row);
+  const int row = order[i];
+  const uint ancestors = own_ancestors[row] ^ (1u << row);
   if (ancestors != applied) {
-    UNROLL for (int p = 0; p < PACKS; p++) live[p] = *(DEVICE Pack<float, 8>*)(OWN(new_state) + state_at + p * 32);
+    EACH_PACK live[l][p] = STATE;
     for (uint left = ancestors; left; left &= left - 1) {
       const int earlier = lowest_bit(left);
-      const float decay = exponential(log_decays[earlier]), delta = deltas[earlier];
+      const float decay = exponential(log_decays[earlier]);
       UNROLL for (int p = 0; p < PACKS; p++) {
         Pack<T, 8> key = packed_qk[(earlier * 2 + 1) * DK / 8 + p * 4 + part];
-        UNROLL for (int e = 0; e < 8; e++) live[p].at[e] = live[p].at[e] * decay + delta * float(key.at[e]);
+        EACH_ELEMENT live[l][p].at[e] = live[l][p].at[e] * decay + deltas[earlier][l] * float(key.at[e]);
       }
     }
   }
   applied = ancestors | (1u << row);
-  const float decay = exponential(log_decays[row]), value = float(values[row][line]);
-  float recalled = 0, y = 0;
+  const float decay = exponential(log_decays[row]);
+  float recalled[LINES] = {}, y[LINES] = {}, value[LINES], delta[LINES];
   if (IS_DELTA) {
     UNROLL for (int p = 0; p < PACKS; p++) {
       Pack<T, 8> key = packed_qk[(row * 2 + 1) * DK / 8 + p * 4 + part];
-      UNROLL for (int e = 0; e < 8; e++) recalled += live[p].at[e] * float(key.at[e]);
+      EACH_ELEMENT recalled[l] += live[l][p].at[e] * float(key.at[e]);
     }
-    recalled += exchange(recalled, 1);
-    recalled += exchange(recalled, 2);
   }
-  const float delta = rates[row] * (value - decay * recalled);
-  deltas[row] = delta;
+  UNROLL for (int l = 0; l < LINES; l++) {
+    value[l] = float(values[row][line + l]);
+    if (IS_DELTA) recalled[l] += exchange(recalled[l], 1);
+    if (IS_DELTA) recalled[l] += exchange(recalled[l], 2);
+    deltas[row][l] = delta[l] = rates[row] * (value[l] - decay * recalled[l]);
+  }
   UNROLL for (int p = 0; p < PACKS; p++) {
     Pack<T, 8> query = packed_qk[row * 2 * DK / 8 + p * 4 + part];
     Pack<T, 8> key = packed_qk[(row * 2 + 1) * DK / 8 + p * 4 + part];
-    UNROLL for (int e = 0; e < 8; e++) {
-      live[p].at[e] = live[p].at[e] * decay + delta * float(key.at[e]);
-      y += live[p].at[e] * float(query.at[e]);
+    EACH_ELEMENT {
+      live[l][p].at[e] = live[l][p].at[e] * decay + delta[l] * float(key.at[e]);
+      y[l] += live[l][p].at[e] * float(query.at[e]);
     }
   }
-  y += exchange(y, 1);
-  y += exchange(y, 2);
-  if (part == 0) {
-    values[row][line] = T(IS_DELTA ? y : y + value * head_weights[2 * VALUE_HEADS + head]);
-    OWN(new_steps)[(row * VALUE_HEADS + head) * STEP + DK + line] = delta;
+  UNROLL for (int l = 0; l < LINES; l++) {
+    y[l] += exchange(y[l], 1);
+    y[l] += exchange(y[l], 2);
+    if (part == 0) {
+      values[row][line + l] = T(IS_DELTA ? y[l] : y[l] + value[l] * head_weights[2 * VALUE_HEADS + head]);
+      steps[row * VALUE_HEADS * STEP + DK + line + l] = delta[l];
+    }
   }
 }
 BARRIER();
@@ -143,36 +186,87 @@ for (int row = warp; row < num_outputs; row += THREADS / 32) {
   for (int i = lane; i < DV; i += 32) squares += float(values[own_row][i]) * float(values[own_row][i]);
   const float scale = inverse_root(warp_total(squares) / DV + NORM_EPSILON);
   for (int i = lane; i < DV; i += 32) {
-    float gate = float(rows[own_row * WIDTH + GATE_AT + head * DV + i]), y = float(values[own_row][i]);
+    float gate = float(rows[own_row * width + GATE_AT + head * DV + i]), y = float(values[own_row][i]);
     if (IS_DELTA) y *= scale * head_weights[2 * VALUE_HEADS + i];
-    out[((first_output + row) * VALUE_HEADS + head) * DV + i] = T(row < num_rows ? y * gate * logistic(gate) : 0.0f);
+    out[((first_row + row) * VALUE_HEADS + head) * DV + i] = T(row < num_rows ? y * gate * logistic(gate) : 0.0f);
   }
 }
 """
 
 
-def supports(mixer: object) -> bool:
+def supports(mixer: object) -> TypeGuard[Recurrence]:
     return (
         isinstance(mixer, Recurrence)
         and mixer.key_size % 32 == 0
-        and mixer.value_size % 8 == 0
+        and mixer.value_size % (8 * _lines(mixer)) == 0
         and max(mixer.key_size, mixer.value_size) <= 128
         and MAX_TREE_ROWS * (2 * mixer.key_size + mixer.value_size) * mixer.conv_bias.itemsize <= _SHARED_BYTES
     )
 
 
-class FusedRecurrence(FusedMixer[Recurrence]):
-    def __init__(self, reference: Recurrence, chosen_rows: frozenset[int]) -> None:
-        super().__init__(reference, chosen_rows)
+def _lines(mixer: Recurrence) -> int:
+    return 1 if 4 * mixer.value_size <= MAX_THREADS else 2
+
+
+class SeatStore(Store):
+    """The seats of some layers of one shape, and the way between a seat and the reference's cache."""
+
+    def __init__(self, num_layers: int, own: Recurrence) -> None:
+        at, heads = own.columns, np.arange(own.num_value_heads)[:, None]
+        keys = heads // (own.num_value_heads // own.num_key_heads) * own.key_size + np.arange(own.key_size)
+        values = heads * own.value_size + np.arange(own.value_size)
+        channels = np.concatenate([at.q + keys, at.k + keys, at.v + values], axis=1).flatten() - at.channels
+        self._channels = mx.array(channels.astype(np.int32))
+        """The convolution's channel at each place in a row of a seat's window."""
+        self._first_copies = mx.array(np.unique(channels, return_index=True)[1].astype(np.int32))
+        self._own, self._num_past = own, own.conv_weight.shape[0] - 1
+        self._row_bytes = channels.size * own.conv_bias.itemsize
+        self._step_bytes = 4 * own.num_value_heads * (own.key_size + own.value_size + STEP_PADDING)
+        self.window_at_bytes = 4 * own.num_value_heads * own.value_size * own.key_size
+        self.steps_at_bytes = self.window_at_bytes + (self._num_past + MAX_TREE_ROWS) * self._row_bytes
+        page_bytes = self.steps_at_bytes + MAX_TREE_ROWS * self._step_bytes
+        super().__init__(num_layers, page_bytes, lambda num_seats, _: num_seats // 2)
+
+    def seat(self, page: int, caches: list[RecurrentCache]) -> None:
+        """Move flushed caches in. They are left empty."""
+        state, window, _ = self._parts(page, 0)
+        for layer, cache in enumerate(caches):
+            self.write(layer, state, cache.state)
+            self.write(layer, window, mx.take(cache.window, self._channels, axis=1))
+            cache.state = cache.window = self._channels
+
+    def unseat(self, page: int, caches: list[RecurrentCache], num_rows: int) -> None:
+        """Move them out again, with the last segment's rows still uncommitted."""
+        own, (state, window, steps) = self._own, self._parts(page, num_rows)
+        for layer, cache in enumerate(caches):
+            cache.state = self.read(layer, state, mx.float32).reshape(own.num_value_heads, own.value_size, -1)
+            rows = self.read(layer, window, own.conv_bias.dtype).reshape(self._num_past + num_rows, -1)
+            cache.window = mx.take(rows, self._first_copies, axis=1)
+            cache.steps = self.read(layer, steps, mx.float32).reshape(num_rows, own.num_value_heads, -1)
+
+    def _parts(self, page: int, num_rows: int) -> tuple[Places, Places, Places]:
+        return (
+            places([page], self.page_bytes, 0, self.window_at_bytes),
+            places([page], self.page_bytes, self.window_at_bytes, (self._num_past + num_rows) * self._row_bytes),
+            places([page], self.page_bytes, self.steps_at_bytes, num_rows * self._step_bytes),
+        )
+
+
+class FusedRecurrence:
+    """One layer's launch. `plan` is from `segments.plan_words`, and `store` is that layer's handle."""
+
+    def __init__(self, reference: Recurrence, seats: SeatStore) -> None:
         own, at = reference, reference.columns
+        self._reference = reference
         parts = own.conv_weight, own.conv_bias, -mx.exp(own.a_log.astype(mx.float32)), own.dt_bias, own.output_weight
         self._weights = mx.concatenate([part.astype(mx.float32).flatten() for part in parts])
         mx.eval(self._weights)
-        self._constants = (
+        constants = (
             ("KEY_HEADS", own.num_key_heads),
             ("VALUE_HEADS", own.num_value_heads),
             ("DK", own.key_size),
             ("DV", own.value_size),
+            ("LINES", _lines(own)),
             ("TAPS", own.conv_weight.shape[0]),
             ("CHANNELS", own.conv_bias.size),
             ("CHANNELS_AT", at.channels),
@@ -186,51 +280,24 @@ class FusedRecurrence(FusedMixer[Recurrence]):
             ("NORM_EPSILON", float(own.norm_epsilon)),
             ("DT_MIN", own.dt_limits[0]),
             ("DT_MAX", min(own.dt_limits[1], 1e30)),
+            ("PAGE_WORDS", seats.page_bytes // 4),
+            ("WINDOW_AT", seats.window_at_bytes // 4),
+            ("STEPS_AT", seats.steps_at_bytes // 4),
         )
+        self._kernel = _kernel(constants, 4 * own.value_size // _lines(own))
 
-    def _launch(self, projected: mx.array, group: Group, batch: Batch, slot: int) -> mx.array:
-        own, count = self.reference, len(group.spans)
-        num_taps, num_channels = own.conv_weight.shape
-        caches: list[RecurrentCache] = [batch.cache(span, slot) for span in group.spans]
-        inputs = [projected, self._weights, batch.shared(_plan, group, num_taps)]
-        inputs += [cache.state for cache in caches]
-        inputs += [cache.window for cache in caches]
-        inputs += [cache.state if cache.steps is None else cache.steps for cache in caches]  # unread without a path
-
-        step_shape = own.num_value_heads, own.key_size + own.value_size + STEP_PADDING
-        outputs: list[Output] = [((group.num_output_rows, own.num_value_heads * own.value_size), projected.dtype)]
-        outputs += [(caches[0].state.shape, mx.float32)] * count
-        outputs += [((num_taps - 1 + span.tree.num_rows, num_channels), projected.dtype) for span in group.spans]
-        outputs += [((span.tree.num_rows, *step_shape), mx.float32) for span in group.spans]
-        kernel = _kernel(self._constants, projected.shape[1], count)
-        out, *kept = kernel(inputs, outputs, (own.num_value_heads, 1, count))
-        for index, cache in enumerate(caches):
-            cache.state, cache.window, cache.steps = kept[index::count]
-        return out
-
-
-def _plan(group: Group, num_taps: int) -> mx.array:
-    plans = []
-    for span in group.spans:
-        tree, first_output = span.tree, span.first_row - group.first_row
-        num_outputs = group.num_output_rows - first_output if span is group.spans[-1] else tree.num_rows
-        plans.append(
-            [
-                ([span.first_row, tree.num_rows, len(span.path), first_output, num_outputs], 8),
-                (span.path, MAX_TREE_ROWS),
-                (tree.depth_first(), MAX_TREE_ROWS),
-                (tree.ancestry_bits, MAX_TREE_ROWS),
-                ([row for taps in tap_rows(num_taps - 1, tree) for row in taps], MAX_TREE_ROWS * num_taps),
-                (past_rows(num_taps - 1, span.path), num_taps),
-            ]
-        )
-    return plan_array(plans)
+    def __call__(
+        self, projected: mx.array, num_rows: int, num_segments: int, plan: mx.array, store: mx.array, fence: mx.array
+    ) -> mx.array:
+        own = self._reference
+        outputs = [((num_rows, own.num_value_heads * own.value_size), projected.dtype)]
+        blocks = own.num_value_heads, 1, num_segments
+        return self._kernel([projected, self._weights, plan, store, fence], outputs, blocks)[0]
 
 
 @functools.cache
-def _kernel(constants: tuple[tuple[str, int | float], ...], width: int, num_segments: int) -> Kernel:
-    fixed = {"WIDTH": width, "ROWS": MAX_TREE_ROWS, "STEP_PADDING": STEP_PADDING, "QK_EPSILON": QK_EPSILON}
-    inputs, outputs = "projected weights plan state* window* steps*", "out new_state* new_window* new_steps*"
+def _kernel(constants: tuple[tuple[str, int | float], ...], num_threads: int) -> Kernel:
+    fixed = dict(constants) | {"STEP_PADDING": STEP_PADDING, "QK_EPSILON": QK_EPSILON}
     return Kernel(
-        "recurrence", inputs, outputs, _BODY, dict(constants) | fixed, 4 * int(dict(constants)["DV"]), num_segments
+        "recurrence", "projected weights plan store after", "out", segments.SOURCE + _BODY, fixed, num_threads
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -11,6 +11,14 @@ from kapitsad.kernels.layers.batch import Batch
 from kapitsad.kernels.layers.kv import KvCache, Recent, quantization_group
 from kapitsad.kernels.layers.rope import rotate
 from kapitsad.kernels.layers.tree import Span
+
+
+class Heads(NamedTuple):
+    queries: mx.array
+    """[rows, heads, 1, head size], as are any gates."""
+    keys_values: mx.array
+    """[rows, 2, KV heads, head size]"""
+    gates: mx.array | None
 
 
 @dataclass(eq=False)
@@ -31,12 +39,21 @@ class Attention:
     def new_cache(self) -> KvCache:
         return KvCache(self.kv_bits)
 
-    def __call__(self, projected: mx.array, batch: Batch, slot: int) -> mx.array:
-        return batch.stack(self.run(projected, batch.spans, batch, slot))
-
     def run(self, projected: mx.array, spans: Sequence[Span], batch: Batch, slot: int) -> list[mx.array]:
         """The outputs of these spans, given the whole pass's rows."""
-        num_rows, size = batch.num_rows, self.head_size
+        heads, outputs = self.split(projected, batch), []
+        for span in spans:
+            cache: KvCache = batch.cache(span, slot)
+            own_rows = batch.cut(heads.keys_values, span).transpose(1, 2, 0, 3)
+            cache.flush(span.path)
+            cache.write(span.num_tokens, own_rows)
+            if not span.tree.is_chain:
+                cache.recent = Recent(own_rows, span.num_tokens)
+            outputs.append(self.attend(heads, cache.parts, span, batch))
+        return outputs
+
+    def split(self, projected: mx.array, batch: Batch) -> Heads:
+        num_rows, size, gates = batch.num_rows, self.head_size, None
         num_query_parts = self.num_heads * (1 + self.is_gated)
         heads = projected.reshape(num_rows, -1, 1, size)  # rows on the batch axis, where each has its own position
         queries, keys, values = mx.split(heads, [num_query_parts, num_query_parts + self.num_kv_heads], axis=1)
@@ -46,29 +63,23 @@ class Attention:
             queries, keys = self.q_norm(queries), self.k_norm(keys)
         if self.rope is not None:
             queries, keys = rotate(self.rope, queries, batch), rotate(self.rope, keys, batch)
-        rows = mx.concatenate([keys, values], axis=1).reshape(num_rows, 2, self.num_kv_heads, size)
+        keys_values = mx.concatenate([keys, values], axis=1).reshape(num_rows, 2, self.num_kv_heads, size)
+        return Heads(queries, keys_values, gates)
 
-        outputs = []
-        for span in spans:
-            cache: KvCache = batch.cache(span, slot)
-            own_rows = batch.cut(rows, span).transpose(1, 2, 0, 3)
-            cache.flush(span.path)
-            cache.write(span.num_tokens, own_rows)
-            if not span.tree.is_chain:  # any path along a chain is already where it belongs
-                cache.recent = Recent(own_rows, span.num_tokens)
-            output = self._attend(batch.cut(queries, span).transpose(2, 1, 0, 3), cache, span, batch)
-            output = output.transpose(2, 1, 0, 3)
-            if self.is_gated:
-                output = output * mx.sigmoid(batch.cut(gates, span))
-            outputs.append(output.reshape(span.tree.num_rows, -1))
-        return outputs
+    def attend(self, heads: Heads, parts: Sequence[mx.array], span: Span, batch: Batch) -> mx.array:
+        """`parts` is laid out as a cache's, and holds the span's own rows after its history."""
+        output = self._attend(batch.cut(heads.queries, span).transpose(2, 1, 0, 3), parts, span, batch)
+        output = output.transpose(2, 1, 0, 3)
+        if heads.gates is not None:
+            output = output * mx.sigmoid(batch.cut(heads.gates, span))
+        return output.reshape(span.tree.num_rows, -1)
 
-    def _attend(self, queries: mx.array, cache: KvCache, span: Span, batch: Batch) -> mx.array:
+    def _attend(self, queries: mx.array, parts: Sequence[mx.array], span: Span, batch: Batch) -> mx.array:
         """`queries` and the result are [1, heads, rows, head size]."""
         scale = self.head_size**-0.5
         if self.kv_bits is None:
             start, end = _first_visible(span, self.window_tokens), span.num_tokens + span.tree.num_rows
-            buffer = cache.parts[0]
+            buffer = parts[0]
             mask: mx.array | str | None = None
             if span.tree.num_rows > 1:
                 is_causal = span.tree.is_chain and self.window_tokens is None
@@ -80,7 +91,7 @@ class Attention:
 
         # A quantized product would copy a slice, so it reads the whole buffer. The heads that share a KV head become
         # rows of one product, which reads it once.
-        keys, values = ([part[i : i + 1] for part in cache.parts] for i in range(2))
+        keys, values = ([part[i : i + 1] for part in parts] for i in range(2))
         layout = quantization_group(self.head_size), self.kv_bits
         grouped = (queries * scale).reshape(1, self.num_kv_heads, -1, self.head_size)
         scores = mx.quantized_matmul(grouped, keys[0], keys[1], keys[2], True, *layout)

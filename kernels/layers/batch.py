@@ -2,51 +2,40 @@
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import mlx.core as mx
 import numpy as np
 
 from kapitsad.kernels.layers.tree import Span
-from kapitsad.kernels.state import Arrays
+from kapitsad.kernels.plan import Ints
+from kapitsad.kernels.transfer import upload
 
 T = TypeVar("T")
 
 
-class Cache(Protocol):
-    """What one layer keeps for one sequence."""
-
-    def flush(self, path: Sequence[int]) -> None:
-        """Commit these rows of the last segment, and drop the others."""
-
-    def history(self, num_tokens: int) -> Arrays: ...
-
-    def checkpoint(self) -> Arrays: ...
-
-    def restore(self, arrays: Arrays) -> None:
-        """Fill an empty cache from a history and a checkpoint."""
-
-    def arrays(self) -> list[mx.array]: ...
-
-
 class Batch:
-    def __init__(self, spans: Sequence[Span], caches: Sequence[Sequence[Cache]], num_rows: int) -> None:
+    def __init__(self, spans: Sequence[Span], caches: Sequence[Any], num_rows: int) -> None:
         self.spans = tuple(spans)
         self.num_rows = num_rows
         """Padding included."""
-        self._caches = dict(zip(spans, caches, strict=True))
+        self.caches = dict(zip(spans, caches, strict=True))
+        """Each span's sequence's `Caches`."""
         self._shared: dict[Hashable, Any] = {}
 
     def cache(self, span: Span, slot: int) -> Any:
         """What the layer in this slot keeps for the span's sequence."""
-        return self._caches[span][slot]
+        return self.caches[span].layers[slot]
 
     @functools.cached_property
     def positions(self) -> mx.array:
+        return upload(self.host_positions())[0]
+
+    def host_positions(self) -> Ints:
         positions = np.zeros(self.num_rows, np.int32)
         for span in self.spans:
             positions[span.rows] = span.num_tokens + span.tree.depths
-        return mx.array(positions)
+        return positions
 
     def shared(self, make: Callable[..., T], *arguments: Hashable) -> T:
         """`make(*arguments)`, made once for all the layers of this pass.

@@ -4,6 +4,7 @@ MLX updates a buffer in place only if nothing else holds it, and an operation ho
 finished it. So accepted rows are never read back from the buffer: they come from a small array of recent rows.
 """
 
+import copy
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +15,8 @@ from kapitsad.kernels.layers.linear import is_unsafe_product
 from kapitsad.kernels.state import Arrays
 
 GROWTH_TOKENS = 256
-MAX_RECENT_ROWS = 96
+SPARE_SHARE = 1 / 16
+"""Beyond GROWTH_TOKENS, the share of a history's length that may be held as spare room."""
 _PART_NAMES = ("kv", "kv_scales", "kv_biases")
 
 
@@ -24,18 +26,12 @@ def quantization_group(head_size: int) -> int:
 
 @dataclass(frozen=True)
 class Recent:
-    """Rows that the buffer lacks: first some committed ones, then the last segment's."""
+    """The rows of the last segment, if it branched."""
 
     rows: mx.array
     """[keys and values, heads, rows, head size], unquantized."""
     position: int
     """Of the first."""
-    num_committed: int = 0
-
-
-def kept_rows(num_committed: int, path: Sequence[int]) -> list[int]:
-    """Which recent rows are history once `path` is committed."""
-    return [*range(num_committed), *(num_committed + row for row in path)]
 
 
 @functools.lru_cache(maxsize=8)
@@ -69,28 +65,27 @@ class KvCache:
         for buffer, part in zip(self.parts, parts, strict=True):
             buffer[:, :, position:end] = part
 
-    def _write_recent(self, path: Sequence[int]) -> None:
-        if self.recent and (kept := kept_rows(self.recent.num_committed, path)):
-            rows = self.recent.rows
-            is_consecutive = kept[-1] == len(kept) - 1
-            self.write(
-                self.recent.position,
-                rows[:, :, : len(kept)] if is_consecutive else mx.take(rows, _indices(tuple(kept)), 2),
-            )
-
     def flush(self, path: Sequence[int]) -> None:
-        self._write_recent(path)
+        if self.recent and path and path[-1] >= len(path):  # otherwise the path is already where it belongs
+            self.write(self.recent.position, mx.take(self.recent.rows, _indices(tuple(path)), 2))
         self.recent = None
 
-    def history(self, num_tokens: int) -> Arrays:
-        self._write_recent(())
-        return {name: part[:, :, :num_tokens] for name, part in zip(_PART_NAMES, self.parts, strict=False)}
+    def history(self, start: int, stop: int) -> Arrays:
+        return {name: part[:, :, start:stop] for name, part in zip(_PART_NAMES, self.parts, strict=False)}
+
+    def share(self, source: "KvCache", num_tokens: int) -> None:
+        """MLX copies a shared buffer at the first write, and not at all if the source has been dropped by then."""
+        if source.parts and source.parts[0].shape[2] > num_tokens * (1 + SPARE_SHARE) + GROWTH_TOKENS:
+            self.restore(source.history(0, num_tokens))
+        else:
+            self.parts = [copy.copy(part) for part in source.parts]
 
     def checkpoint(self) -> Arrays:
         return {}
 
     def restore(self, arrays: Arrays) -> None:
-        self._write_parts(0, [arrays[name] for name in _PART_NAMES[: 1 if self.bits is None else None]])
+        if arrays:
+            self._write_parts(0, [arrays[name] for name in _PART_NAMES[: 1 if self.bits is None else None]])
 
     def arrays(self) -> list[mx.array]:
         return [*self.parts, self.recent.rows] if self.recent else self.parts

@@ -21,19 +21,41 @@ def is_unsafe_product(num_inputs: int, group_size: int) -> bool:
     return 64 <= num_inputs <= group_size and mx.cuda.is_available()
 
 
+@dataclass(frozen=True, eq=False)
+class Norm:
+    """An RMS norm."""
+
+    weight: mx.array
+    eps: float
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return mx.fast.rms_norm(x, self.weight, self.eps)
+
+
+def as_norm(module: nn.RMSNorm) -> Norm:
+    return Norm(module.weight, module.eps)
+
+
 class Projection:
-    """Its variants may do what follows the product in the same launch."""
+    """Its variants may do what precedes and follows the product in the same launch."""
 
     def __call__(self, x: mx.array) -> mx.array:
         raise NotImplementedError
 
+    def normed(self, x: mx.array, norm: Norm) -> mx.array:
+        return self(norm(x))
+
     def add(self, x: mx.array, residual: mx.array) -> mx.array:
         return residual + self(x)
 
-    def swiglu(self, x: mx.array) -> mx.array:
+    def swiglu(self, x: mx.array, norm: Norm | None = None) -> mx.array:
         """The first half of the outputs gates the second."""
-        gated: mx.array = swiglu(*mx.split(self(x), 2, axis=-1))
+        gated: mx.array = swiglu(*mx.split(self(norm(x) if norm else x), 2, axis=-1))
         return gated
+
+    def in_float32(self, x: mx.array) -> mx.array:
+        """MLX's own products round to the input's type first. A variant that sums in float32 need not."""
+        return self(x).astype(mx.float32)
 
     def map(self, change: Callable[["Projection"], "Projection"]) -> "Projection":
         """With each product in it changed."""

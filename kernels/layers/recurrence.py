@@ -5,17 +5,17 @@ Mamba's is dt v. A pass leaves S alone and keeps each row's (k, Δ, log g), from
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import mlx.core as mx
 import numpy as np
 from mlx import nn
 from mlx_lm.models.activations import precise_swiglu, swiglu
-from mlx_lm.models.gated_delta import normalize_qk
+from mlx_lm.models.gated_delta import gated_delta_kernel, normalize_qk
 
+from kapitsad.kernels.backend import is_on_gpu
 from kapitsad.kernels.layers.batch import Batch
-from kapitsad.kernels.layers.kv import kept_rows
 from kapitsad.kernels.layers.tree import Span, Tree
 from kapitsad.kernels.state import Arrays
 
@@ -23,6 +23,7 @@ STEP_PADDING = 8
 """log g is repeated this often, so that every step starts on a boundary that vector loads accept."""
 QK_EPSILON = 1e-6
 PREFILL_CHUNK = Tree(range(-1, 127))
+_METAL_DELTA_HEADS = {(128, 128, *counts) for counts in ((16, 16), (16, 32), (16, 48), (16, 64), (24, 24), (32, 32))}
 
 
 class RecurrentCache:
@@ -46,14 +47,18 @@ class RecurrentCache:
             self.state = _advance(self.state, keys, deltas, log_g[..., 0])
         self.steps = None
 
-    def history(self, num_tokens: int) -> Arrays:
+    def history(self, start: int, stop: int) -> Arrays:
         return {}
+
+    def share(self, source: "RecurrentCache", num_tokens: int) -> None:
+        """It has no history to share."""
 
     def checkpoint(self) -> Arrays:
         return {"state": self.state, "window": self.window[: self._num_past]}
 
     def restore(self, arrays: Arrays) -> None:
-        self.state, self.window = arrays["state"], arrays["window"]
+        if arrays:
+            self.state, self.window = arrays["state"], arrays["window"]
 
     def arrays(self) -> list[mx.array]:
         return [self.state, self.window] if self.steps is None else [self.state, self.window, self.steps]
@@ -61,7 +66,7 @@ class RecurrentCache:
 
 def past_rows(num_past: int, path: Sequence[int]) -> list[int]:
     """The rows of a window that a convolution looks back on after this path."""
-    return kept_rows(num_past, path)[len(path) :]
+    return [*range(num_past), *(num_past + row for row in path)][len(path) :]
 
 
 def tap_rows(num_past: int, tree: Tree) -> list[list[int]]:
@@ -110,9 +115,6 @@ class Recurrence:
         state = mx.zeros((self.num_value_heads, self.value_size, self.key_size))
         return RecurrentCache(state, mx.zeros((num_taps - 1, num_channels), self.conv_weight.dtype))
 
-    def __call__(self, projected: mx.array, batch: Batch, slot: int) -> mx.array:
-        return batch.stack(self.run(projected, batch.spans, batch, slot))
-
     def run(self, projected: mx.array, spans: Sequence[Span], batch: Batch, slot: int) -> list[mx.array]:
         """The outputs of these spans, given the whole pass's rows."""
         return [self._run_span(batch.cut(projected, span), span, batch, slot) for span in spans]
@@ -137,11 +139,17 @@ class Recurrence:
             beta = mx.sigmoid(projected[:, at.beta : at.beta + num_heads].astype(mx.float32))
             if span.is_prefill:
                 inputs = (q[None], k[None], v[None], mx.exp(log_g)[None], beta[None], cache.state[None])
-                y, cache.state = (array.squeeze(0) for array in mx.fast.gated_delta_update(*inputs))
+                y, cache.state = (array.squeeze(0) for array in self._delta_scan()(*inputs))
             else:
                 y = _scan_tree(cache, batch, q, k, v, log_g, span.tree, beta)
             output = precise_swiglu(v, gate, mx.fast.rms_norm(y.astype(v.dtype), self.output_weight, self.norm_epsilon))
         return output.reshape(num_rows, -1)
+
+    def _delta_scan(self) -> Callable[..., Sequence[mx.array]]:
+        """On Metal, MLX's own takes dozens of operations a token for other heads than these, such as a shard's."""
+        heads = self.key_size, self.value_size, self.num_key_heads, self.num_value_heads
+        is_uncovered = is_on_gpu() and mx.metal.is_available() and heads not in _METAL_DELTA_HEADS
+        return gated_delta_kernel if is_uncovered and self.key_size % 32 == 0 else mx.fast.gated_delta_update
 
     def _convolve(self, inputs: mx.array, cache: RecurrentCache, span: Span, batch: Batch) -> mx.array:
         num_past, num_rows = cache.window.shape[0], inputs.shape[0]

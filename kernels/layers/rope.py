@@ -21,9 +21,9 @@ def is_interleaved(rope: Any) -> bool:
 
 
 def rotate(rope: Any, heads: mx.array, batch: Batch) -> mx.array:
-    """`heads` is [rows, heads, 1, head size]."""
+    """`rotate_at` the positions of a pass's rows."""
     if is_on_gpu():
-        return _rotate_on_gpu(rope, heads, batch.positions)
+        return rotate_at(rope, heads, batch.positions)
     # On the CPU, MLX finds the angles again at every call, which takes over a tenth of a small model's step.
     known: dict[tuple[int, int], tuple[mx.array, ...]] = batch.shared(dict)
     if (key := (id(rope), heads.shape[-1])) not in known:
@@ -32,13 +32,14 @@ def rotate(rope: Any, heads: mx.array, batch: Batch) -> mx.array:
     return (heads * cosines + mx.take(heads, partners, axis=-1) * sines).astype(heads.dtype)
 
 
-def _rotate_on_gpu(rope: Any, heads: mx.array, positions: mx.array) -> mx.array:
+def rotate_at(rope: Any, heads: mx.array, positions: mx.array) -> mx.array:
+    """`heads` is [rows, heads, 1, head size]."""
     # On CUDA, a thread takes four heads of a row. If RoPE turns under 32 elements, MLX stacks more of those threads in
     # a block than CUDA allows, so the rows go a few at a time.
     max_rows = max(1, _MAX_BLOCK_DEPTH * 4 // (heads.shape[1] + 3))
     if len(heads) > max_rows and turned_size(rope) < 32 and mx.cuda.is_available():
         cuts = (slice(start, start + max_rows) for start in range(0, len(heads), max_rows))
-        return mx.concatenate([_rotate_on_gpu(rope, heads[rows], positions[rows]) for rows in cuts])
+        return mx.concatenate([rotate_at(rope, heads[rows], positions[rows]) for rows in cuts])
     # On CUDA, RoPE writes with its input's strides, so it gets no view.
     rotated: mx.array = rope(mx.contiguous(heads), offset=positions)
     return rotated

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from kapitsad.kernels.plan import NO_PARENT, Ints
+from kapitsad.kernels.plan import MAX_TREE_ROWS, NO_PARENT, Ints, paths_of
 
 
 class Tree:
@@ -41,17 +41,23 @@ class Tree:
             bits.append(bits[parent] | 1 << row)
         return bits
 
+    @functools.cached_property
     def depth_first(self) -> list[int]:
         """The rows in an order where each follows its parent, unless it starts a new branch."""
-        paths: list[tuple[int, ...]] = [(0,)]
-        for row, parent in enumerate(self.parents[1:], 1):
-            paths.append((*paths[parent], row))
-        return [path[-1] for path in sorted(paths)]
+        return [path[-1] for path in sorted(paths_of(self.parents))]
 
     def check_path(self, path: Sequence[int]) -> None:
         for parent, row in zip((NO_PARENT, *path), path, strict=False):
             if not 0 <= row < self.num_rows or self.parents[row] != parent:
                 raise ValueError(f"{list(path)} is not a path from the root of {list(self.parents)}")
+
+
+def tree_of(parents: Sequence[int]) -> Tree:
+    """Shapes recur from pass to pass, and with them all that a tree has worked out."""
+    return _known_tree(tuple(parents)) if len(parents) <= MAX_TREE_ROWS else Tree(parents)
+
+
+_known_tree = functools.lru_cache(maxsize=1024)(Tree)
 
 
 @dataclass(frozen=True, eq=False)

@@ -29,7 +29,9 @@ def gumbel(xp: Any, keys: Any, tokens: Any) -> Any:
         bits = bits ^ (bits >> 16)
     # The tail that decides rare tokens comes from uniforms near 0, where float32 is dense.
     uniform = xp.minimum((bits.astype(xp.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
-    return -xp.log(-xp.log1p(-uniform))
+    # Compiled for Metal, log1p(-u) is a fast logarithm of 1 - u, whose error can exceed a tiny u. The series cannot.
+    series = uniform * (1 + uniform * (0.5 + uniform / 3))
+    return -xp.log(xp.where(uniform < 0.01, series, -xp.log1p(-uniform)))
 
 
 def host_gumbel(seed: int, position: int, tokens: ArrayLike) -> NDArray[np.float32]:

@@ -1,142 +1,199 @@
-"""Pick the token after each row of a segment, on the device. Each row sees its own path, and no other row's."""
+"""Pick the token after every row of a pass, in one graph: the members' settings are data in it, a line for each row."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from numpy.typing import NDArray
 
-from kapitsad.kernels.plan import NO_PARENT, Picker, Picks, Sampling, paths_of
+from kapitsad.kernels.plan import Picks, Sampling
 from kapitsad.kernels.sampling.noise import gumbel, position_keys
-from kapitsad.kernels.sampling.topk import top_k
+from kapitsad.kernels.sampling.rows import PickedRows, adjusted, row_slices
+from kapitsad.kernels.sampling.topk import Shortlist, shortlist
+from kapitsad.kernels.transfer import Download, upload
 
 NUCLEUS_CANDIDATES = 1024
 """Without top_k, the nucleus is looked for among this many tokens first."""
-
-
-@dataclass(frozen=True)
-class PickedRows:
-    logits: mx.array
-    """[rows, vocabulary]"""
-    tokens: mx.array
-    parents: Sequence[int]
-    position: int
-    """Of row 0."""
-    history: Sequence[int]
-    """Every token before row 0, if there are penalties."""
-    picker: Picker
+_TINY = 1e-30
 
 
 class PendingPicks:
     """Lazy picks. `tokens` may feed the next pass before the host has seen them."""
 
-    def __init__(self, rows: PickedRows, nucleus_candidates: int = NUCLEUS_CANDIDATES) -> None:
-        self._rows = rows
-        picker = rows.picker
-        scores = _adjusted(rows)
-        self._outputs = {"best": scores.max(axis=-1).astype(mx.float32)}  # MLX's maximum passes a NaN on
-        if picker.sampling.temperature == 0:
-            self.tokens = mx.argmax(scores, axis=-1)
+    def __init__(
+        self,
+        logits: mx.array,
+        row_tokens: mx.array,
+        members: Sequence[PickedRows],
+        find_best: Callable[[mx.array, int], Shortlist] = shortlist,
+        nucleus_candidates: int = NUCLEUS_CANDIDATES,
+    ) -> None:
+        """`logits` is [rows, vocabulary] in float32, member after member."""
+        self._logits, self._row_tokens, self._members, self._find_best = logits, row_tokens, members, find_best
+        vocab_size, scores = logits.shape[1], adjusted(logits, row_tokens, members)
+        counts = [_num_candidates(member.picker.sampling, vocab_size, nucleus_candidates) for member in members]
+        self._may_fall_short = nucleus_candidates < vocab_size
+        num_top = min(max(map(_num_top, members)), vocab_size)
+        best = find_best(scores, max(*counts, num_top if scores is logits else 1, 1))
+        outputs = {"log_total": best.log_total}
+        if any(member.picker.sampling.temperature for member in members):
+            outputs |= self._sample(scores, best, counts)
         else:
-            self.tokens = self._sample(scores, nucleus_candidates)
-        self._outputs["tokens"] = self.tokens
-        if picker.num_top or picker.sampling.logprobs is not None:
-            self._add_logprobs()
+            outputs["tokens"] = best.tokens[:, 0]
+        self.tokens = outputs["tokens"]
+        if num_top:
+            outputs |= self._logprobs(best if scores is logits else find_best(logits, num_top))
+        self._names, self._download = list(outputs), Download(list(outputs.values()))
+        self.was_redone = False
+        """Whether `read` found other picks than `tokens` holds."""
 
     def arrays(self) -> list[mx.array]:
-        return list(self._outputs.values())
+        return self._download.pending
 
-    def read(self) -> Picks:
+    def read(self) -> list[Picks]:
         """Waits for the device."""
-        host = {name: np.array(array) for name, array in self._outputs.items()}
-        is_finite = bool(np.isfinite(host.pop("best")).all())
-        if not host.pop("covered", np.True_).all() and is_finite:
-            return PendingPicks(self._rows, self._rows.logits.shape[-1]).read()
-        return Picks(tokens=host.pop("tokens").astype(np.int32), is_finite=is_finite, **host)
+        host = dict(zip(self._names, self._download.read(), strict=True))
+        is_finite = np.isfinite(host["log_total"][:, 0])
+        if "shortfall" in host and self._may_fall_short and (host["shortfall"][is_finite] > 0).any():
+            self.was_redone = True
+            everything = self._logits.shape[1]
+            return PendingPicks(self._logits, self._row_tokens, self._members, self._find_best, everything).read()
+        host["tokens"] = host["tokens"].view(np.int32)
+        if "top_scores" in host:
+            host["top_logprobs"] = host["top_scores"] - host["top_total"]
+        all_finite = bool(is_finite.all())
+        members = zip(self._members, row_slices(self._members), strict=True)
+        return [_picks(host, rows, member, all_finite or bool(is_finite[rows].all())) for member, rows in members]
 
-    def _sample(self, scores: mx.array, nucleus_candidates: int) -> mx.array:
-        rows, picker = self._rows, self._rows.picker
-        scores, tokens = self._truncated(scores, nucleus_candidates)
-        if picker.draws:
-            p = mx.softmax(scores, axis=-1)
-            self._outputs["draw_p"] = (p[:-1] * (tokens[:-1] == rows.tokens[1:, None])).sum(axis=-1)
-            q = mx.take_along_axis(_dense(picker.draws, rows.logits.shape), tokens, axis=-1)
-            residual = mx.maximum(p - q, 0)
-            # Where q covers p, only rounding can reject the draw; p itself is then the right fallback.
-            scores = mx.where(residual.max(axis=-1, keepdims=True) > 0, mx.log(residual), scores)
-        positions = [rows.position + len(path) for path in paths_of(rows.parents)]
-        noisy = _add_noise(scores, mx.array(position_keys(picker.noise_seed, positions)), tokens)
-        return mx.take_along_axis(tokens, mx.argmax(noisy, axis=-1, keepdims=True), axis=-1)[:, 0]
+    def _sample(self, scores: mx.array, best: Shortlist, counts: Sequence[int]) -> dict[str, mx.array]:
+        """Rows that are cut to a few candidates are drawn from those, and the others from the whole vocabulary."""
+        members, vocab_size = self._members, scores.shape[1]
+        num_rows = [member.tree.num_rows for member in members]
+        lines = [_settings(m.picker.sampling, count, vocab_size) for m, count in zip(members, counts, strict=True)]
+        keys = [position_keys(m.picker.noise_seed, (m.position + 1 + m.tree.depths).tolist()) for m in members]
+        is_open = np.repeat(np.array(counts) == 0, num_rows)
+        by_row = [np.repeat(np.array(lines, np.float32), num_rows, axis=0), np.concatenate(keys)]
+        if any(member.picker.draws for member in members):
+            by_row += _draws(members)
+        order = np.argsort(is_open, kind="stable").astype(np.int32)
+        settings, noise_keys, *draws, by_kind, back = upload(*by_row, order, np.argsort(order).astype(np.int32))
+        drawn = [*draws, mx.roll(self._row_tokens, -1)] if draws else []
 
-    def _truncated(self, scores: mx.array, nucleus_candidates: int) -> tuple[mx.array, mx.array]:
-        """Tempered scores, with a maximum of 0 and -inf for what is cut, and their tokens. Both [rows, candidates]."""
-        sampling = self._rows.picker.sampling
-        scores = scores.astype(mx.float32)
-        scores = everything = (scores - scores.max(axis=-1, keepdims=True)) / max(sampling.temperature, 1e-30)
-        tokens = mx.broadcast_to(mx.arange(scores.shape[-1], dtype=mx.uint32), scores.shape)
-        if sampling.top_k or sampling.top_p < 1:
-            scores, tokens = top_k(scores, sampling.top_k or nucleus_candidates)
-        if sampling.top_p < 1:
-            p = mx.exp(scores - mx.logsumexp(scores if sampling.top_k else everything, axis=-1, keepdims=True))
-            scores = mx.where(mx.cumsum(p, axis=-1, inclusive=False) < max(sampling.top_p, 1e-30), scores, -mx.inf)
-            if not sampling.top_k and nucleus_candidates < everything.shape[-1]:
-                self._outputs["covered"] = p.sum(axis=-1) >= sampling.top_p
-        if sampling.min_p > 0:
-            scores = mx.where(scores >= float(np.log(sampling.min_p)), scores, -mx.inf)
-        return scores, tokens
+        has_nucleus = any(line[4] for line in lines)
+        peaks = best.scores[:, :1]
+        totals = [mx.logsumexp(_tempered(scores, peaks, settings), axis=-1, keepdims=True)] if has_nucleus else []
+        listed, whole = [best.scores, best.tokens, settings, noise_keys], [scores, peaks, settings, noise_keys]
+        if not (num_open := int(is_open.sum())):
+            return dict(_draw_listed(listed, totals, drawn))
+        if num_open == len(is_open):
+            return dict(_draw_open(whole, drawn))
+        first, last = by_kind[:-num_open], by_kind[-num_open:]
+        outputs = _draw_listed(*([array[first] for array in arrays] for arrays in (listed, totals, drawn)))
+        others = _draw_open(*([array[last] for array in arrays] for arrays in (whole, drawn)))
+        return {
+            name: mx.concatenate([array, others.get(name, mx.zeros(num_open))])[back] for name, array in outputs.items()
+        }
 
-    def _add_logprobs(self) -> None:
-        rows, wanted = self._rows, self._rows.picker.sampling.logprobs
-        logits = rows.logits.astype(mx.float32)
-        logprobs = logits - mx.logsumexp(logits, axis=-1, keepdims=True)
-        num_top = max(rows.picker.num_top, wanted or 1)
-        self._outputs["top_logprobs"], self._outputs["top_tokens"] = top_k(logprobs, num_top)
-        if wanted is not None:
-            self._outputs["pick_logprobs"] = logprobs[mx.arange(len(rows.parents)), self.tokens]
-            parents = mx.array([0 if parent == NO_PARENT else parent for parent in rows.parents])
-            self._outputs["row_logprobs"] = logprobs[parents, rows.tokens]
+    def _logprobs(self, top: Shortlist) -> dict[str, mx.array]:
+        outputs = {"top_scores": top.scores, "top_tokens": top.tokens, "top_total": top.log_total}
+        if any(member.picker.sampling.logprobs is not None for member in self._members):
+            members = zip(self._members, row_slices(self._members), strict=True)
+            own_parents = [np.maximum(member.tree.parents, 0) + rows.start for member, rows in members]
+            [parents] = upload(np.concatenate(own_parents).astype(np.int32))
+            totals = top.log_total[:, 0]
+            outputs["pick_logprobs"] = self._logits[mx.arange(len(parents)), self.tokens] - totals
+            outputs["row_logprobs"] = self._logits[parents, self._row_tokens] - totals[parents]
+        return outputs
+
+
+def _num_top(member: PickedRows) -> int:
+    wanted = member.picker.sampling.logprobs
+    return max(member.picker.num_top, 0 if wanted is None else wanted or 1)
+
+
+def _num_candidates(sampling: Sampling, vocab_size: int, nucleus_candidates: int) -> int:
+    """0 if no token is ruled out by its rank."""
+    if not sampling.temperature:
+        return 1
+    if sampling.top_k and sampling.top_k < vocab_size:
+        return sampling.top_k
+    return min(nucleus_candidates, vocab_size) if sampling.top_p < 1 else 0
+
+
+def _settings(sampling: Sampling, count: int, vocab_size: int) -> tuple[float, ...]:
+    """Temperature, candidates, top_p, log min_p, and whether top_p is a share of the whole vocabulary's mass."""
+    is_nucleus = bool(sampling.temperature) and sampling.top_p < 1 and not 0 < (sampling.top_k or 0) < vocab_size
+    top_p = max(sampling.top_p, _TINY) if sampling.top_p < 1 else 2
+    log_min_p = math.log(sampling.min_p) if sampling.min_p > 0 else -math.inf
+    return max(sampling.temperature, _TINY), count, top_p, log_min_p, is_nucleus
+
+
+def _draws(members: Sequence[PickedRows]) -> list[NDArray[Any]]:
+    """The tokens and probabilities of the q that each row's child was drawn from, padded with zeros."""
+    by_row: list[Mapping[int, float]] = []
+    for member in members:
+        by_row += [*member.picker.draws, *[{}] * (member.tree.num_rows - len(member.picker.draws))]
+    sizes = np.array([len(q) for q in by_row])
+    is_given = np.arange(-(sizes.max() // -16) * 16) < sizes[:, None]
+    tokens, probs = np.zeros(is_given.shape, np.uint32), np.zeros(is_given.shape, np.float32)
+    tokens[is_given], probs[is_given] = [t for q in by_row for t in q], [p for q in by_row for p in q.values()]
+    return [tokens, probs]
+
+
+def _picks(host: Mapping[str, NDArray[Any]], rows: slice, member: PickedRows, is_finite: bool) -> Picks:
+    own = {}
+    if member.picker.draws:
+        own["draw_p"] = host["draw_p"][rows][:-1]
+    if num_top := _num_top(member):
+        own |= {name: host[name][rows, :num_top] for name in ("top_tokens", "top_logprobs")}
+    if member.picker.sampling.logprobs is not None:
+        own |= {name: host[name][rows] for name in ("pick_logprobs", "row_logprobs")}
+    return Picks(tokens=host["tokens"][rows], is_finite=is_finite, **own)
+
+
+def _tempered(scores: mx.array, peaks: mx.array, settings: mx.array) -> mx.array:
+    return (scores - peaks) / settings[:, :1]
 
 
 @mx.compile
-def _add_noise(scores: mx.array, keys: mx.array, tokens: mx.array) -> mx.array:
-    noisy: mx.array = scores + gumbel(mx, keys, tokens)
-    return noisy
+def _draw_listed(inputs: list[mx.array], totals: list[mx.array], drawn: list[mx.array]) -> dict[str, mx.array]:
+    scores, tokens, settings, keys = inputs
+    _, count, top_p, log_min_p, is_nucleus = mx.split(settings, 5, axis=1)
+    scores = mx.where(mx.arange(scores.shape[1]) < count, _tempered(scores, scores[:, :1], settings), -mx.inf)
+    total = mx.logsumexp(scores, axis=-1, keepdims=True)
+    p = mx.exp(scores - (mx.where(is_nucleus, totals[0], total) if totals else total))
+    scores = mx.where((mx.cumsum(p, axis=-1, inclusive=False) < top_p) & (scores >= log_min_p), scores, -mx.inf)
+    outputs = {"shortfall": (is_nucleus * (top_p - p.sum(axis=-1, keepdims=True)))[:, 0]} if totals else {}
+    if drawn:
+        draw_tokens, draw_probs, children = drawn
+        p = mx.softmax(scores, axis=-1)
+        outputs["draw_p"] = (p * (tokens == children[:, None])).sum(axis=-1)
+        scores = _residual(scores, p, ((tokens[..., None] == draw_tokens[:, None]) * draw_probs[:, None]).sum(axis=-1))
+    chosen = mx.argmax(scores + gumbel(mx, keys, tokens), axis=-1, keepdims=True)
+    return outputs | {"tokens": mx.take_along_axis(tokens, chosen, axis=-1)[:, 0]}
 
 
-def _adjusted(rows: PickedRows) -> mx.array:
-    scores, sampling, masks = rows.logits, rows.picker.sampling, rows.picker.masks
-    if sampling.has_penalties:
-        scores = _penalised(rows, sampling)
-    if sampling.logit_bias:
-        tokens, biases = mx.array(list(sampling.logit_bias)), mx.array(list(sampling.logit_bias.values()), mx.float32)
-        scores = scores + mx.zeros(scores.shape[-1]).at[tokens].add(biases)
-    if masks is not None:
-        bits = mx.array(masks.view(np.uint32))[:, :, None] >> mx.arange(32, dtype=mx.uint32) & 1
-        scores = mx.where(bits.flatten(1)[:, : scores.shape[-1]], scores, -mx.inf)
-    return scores
+@mx.compile
+def _draw_open(inputs: list[mx.array], drawn: list[mx.array]) -> dict[str, mx.array]:
+    scores, peaks, settings, keys = inputs
+    scores, outputs = _tempered(scores, peaks, settings), {}
+    scores = mx.where(scores >= settings[:, 3:4], scores, -mx.inf)
+    if drawn:
+        draw_tokens, draw_probs, children = drawn
+        p, rows = mx.softmax(scores, axis=-1), mx.arange(len(scores))
+        outputs["draw_p"] = p[rows, children]
+        scores = _residual(scores, p, mx.zeros(scores.shape).at[rows[:, None], draw_tokens].add(draw_probs))
+    noise = gumbel(mx, keys, mx.arange(scores.shape[1], dtype=mx.uint32))
+    return outputs | {"tokens": mx.argmax(scores + noise, axis=-1)}
 
 
-def _penalised(rows: PickedRows, sampling: Sampling) -> mx.array:
-    scores = rows.logits.astype(mx.float32)
-    pairs = np.array([(path[-1], row) for path in paths_of(rows.parents) for row in path], np.int32)
+def _residual(scores: mx.array, p: mx.array, q: mx.array) -> mx.array:
+    """Where q covers p, only rounding can reject the draw, and p itself is the right fallback.
 
-    def counts_from(start: int) -> mx.array:
-        """[rows, vocabulary]: how often each token stands at or after `start`, on each row's own path."""
-        history = mx.array(np.array(rows.history[start:], np.int32))
-        shared = mx.zeros(scores.shape[-1]).at[history].add(1)
-        # Row 0 is the prompt's last token when the first token of the reply is picked.
-        weights = mx.array(((pairs[:, 1] > 0) | (rows.position >= start)).astype(np.float32))
-        own_tokens = rows.tokens[mx.array(pairs[:, 1])]
-        return shared + mx.zeros(scores.shape).at[mx.array(pairs[:, 0]), own_tokens].add(weights)
-
-    if (factor := sampling.repetition_penalty) != 1:
-        scores = mx.where(counts_from(0) > 0, mx.where(scores > 0, scores / factor, scores * factor), scores)
-    if sampling.presence_penalty or sampling.frequency_penalty:
-        counts = counts_from(rows.picker.num_prompt_tokens)
-        scores = scores - sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)
-    return scores
-
-
-def _dense(draws: Sequence[Mapping[int, float]], shape: Sequence[int]) -> mx.array:
-    rows, tokens, probs = zip(*((row, *entry) for row, q in enumerate(draws) for entry in q.items()), strict=True)
-    return mx.zeros(shape).at[mx.array(rows), mx.array(tokens)].add(mx.array(probs, mx.float32))
+    A row without a draw keeps its scores to the bit, so that its pick does not depend on its neighbours' having one.
+    """
+    residual = mx.maximum(p - q, 0)
+    is_used = (residual.max(axis=-1, keepdims=True) > 0) & (q.max(axis=-1, keepdims=True) > 0)
+    return mx.where(is_used, mx.log(residual), scores)

@@ -1,6 +1,21 @@
 """The largest entries of a long axis. MLX's own partition sorts the whole axis on a GPU."""
 
+from typing import NamedTuple
+
 import mlx.core as mx
+
+
+class Shortlist(NamedTuple):
+    scores: mx.array
+    """[rows, k], best first. Of equal scores, the lower token comes first."""
+    tokens: mx.array
+    log_total: mx.array
+    """[rows, 1]: the log of the sum of the exponentials of all the row's scores. It passes a NaN on."""
+
+
+def shortlist(scores: mx.array, k: int) -> Shortlist:
+    """`scores` is [rows, vocabulary], in float32."""
+    return Shortlist(*top_k(scores, k), mx.logsumexp(scores, axis=-1, keepdims=True))
 
 
 def top_k(x: mx.array, k: int) -> tuple[mx.array, mx.array]:
@@ -10,6 +25,9 @@ def top_k(x: mx.array, k: int) -> tuple[mx.array, mx.array]:
     """
     *leading, size = x.shape
     k = min(k, size)
+    if k == 1:
+        best = mx.argmax(x, axis=-1, keepdims=True)
+        return mx.take_along_axis(x, best, axis=-1), best
     block = 1 << ((size // k).bit_length() // 2)
     if block < 4:
         return _sorted_top(x, k)

@@ -1,12 +1,13 @@
 """The interface of a target: one pass over the stacked rows of several sequences."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import mlx.core as mx
 
 from kapitsad.kernels.plan import Capabilities, Footprint
+from kapitsad.kernels.sampling.topk import Shortlist, shortlist
 from kapitsad.kernels.state import Arrays, State
 
 
@@ -39,9 +40,19 @@ class PassOutput:
     """Lazy arrays."""
 
     logits: mx.array | None
-    """[logit rows of all segments, vocabulary]"""
+    """[logit rows of all segments, vocabulary], float32."""
     taps: mx.array | None
     """[rows of all segments, taps × hidden]: the residual stream leaving each tapped layer, before any final norm."""
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The fused kernels that won their checks here. Sampling and drafters follow them."""
+
+    product_rows: frozenset[int] = frozenset()
+    shortlist: Callable[[mx.array, int], Shortlist] = shortlist
+    attention_blocks: int | None = None
+    """How many blocks fill this GPU, if the attention kernel is in use."""
 
 
 class Target(Protocol):
@@ -54,8 +65,7 @@ class Target(Protocol):
     dtype: mx.Dtype
     """Of activations."""
     is_quantized: bool
-    fused_rows: frozenset[int]
-    """The numbers of rows at which the few-row product won its check here. Drafters follow that."""
+    choices: Choices
     capabilities: Capabilities
     footprint: Footprint
 
@@ -69,4 +79,7 @@ class Target(Protocol):
         """For drafters that borrow the embedding."""
 
     def head(self, hidden: mx.array) -> mx.array:
-        """For drafters that borrow the output projection. No norm is applied."""
+        """For drafters that borrow the output projection. No norm is applied, and the result is float32."""
+
+    def trim(self) -> None:
+        """Give back memory that freed sequences held."""

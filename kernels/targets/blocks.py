@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import mlx.core as mx
 from mlx import nn
@@ -10,17 +10,9 @@ from mlx_lm.models.rope_utils import DynamicNTKScalingRoPE
 from mlx_lm.models.switch_layers import SwitchGLU
 
 from kapitsad.kernels.layers.attention import Attention
-from kapitsad.kernels.layers.batch import Batch, Cache
 from kapitsad.kernels.layers.experts import Experts
 from kapitsad.kernels.layers.linear import Opaque, Projection, merge, merge_experts
-
-
-class Mixer(Protocol):
-    """The only part of a layer that looks at segments."""
-
-    def new_cache(self) -> Cache: ...
-
-    def __call__(self, projected: mx.array, batch: Batch, slot: int) -> mx.array: ...
+from kapitsad.kernels.layers.mixers import Mixer
 
 
 @dataclass(eq=False)
@@ -42,7 +34,6 @@ class Parts:
     layers: Sequence[Sequence[Block]]
     norm: nn.RMSNorm
     head: Projection
-    fused_rows: frozenset[int] = frozenset()
 
     @property
     def blocks(self) -> list[Block]:

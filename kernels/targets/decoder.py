@@ -1,30 +1,38 @@
 """The segment pass, for every family whose layers we assemble ourselves."""
 
-from collections.abc import Mapping, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from kapitsad.kernels.backend import is_on_gpu
 from kapitsad.kernels.layers.batch import Batch
-from kapitsad.kernels.layers.tree import Tree
+from kapitsad.kernels.layers.mixers import Mixers, PureMixers
+from kapitsad.kernels.layers.tree import tree_of
 from kapitsad.kernels.plan import Capabilities, Footprint
 from kapitsad.kernels.state import Arrays
-from kapitsad.kernels.targets.base import PassOutput, Rows
+from kapitsad.kernels.targets.base import Choices, PassOutput, Rows
 from kapitsad.kernels.targets.blocks import Parts
 from kapitsad.kernels.targets.stages import Stage, cut_stages
 from kapitsad.kernels.targets.state import DecoderState
+from kapitsad.kernels.traces import Traces
+from kapitsad.kernels.transfer import upload
 
 MAX_COMPILED_ROWS = 64
-"""A stage is compiled for each number of rows, and for nothing else. Wider passes hide the host's time anyway."""
-_EARLY_SLOTS = (1, 7, 23)
+"""A stage alone is compiled for each number of rows. Wider passes hide the host's time anyway."""
+_EARLY_SLOTS = (1, 4, 9, 16, 25, 36, 49)
 """After these mixers the device is set to work, while the host builds the rest of the pass."""
 
 
 class DecoderTarget:
     capabilities = Capabilities()
 
-    def __init__(self, parts: Parts, config: Mapping[str, Any], footprint: Footprint) -> None:
+    def __init__(
+        self, parts: Parts, mixers: Mixers, choices: Choices, config: Mapping[str, Any], footprint: Footprint
+    ) -> None:
         text_config = config.get("text_config", config)
         self.config = config
         self.vocab_size: int = parts.embedding.weight.shape[0]
@@ -33,15 +41,17 @@ class DecoderTarget:
         self.max_context_tokens = max_context_tokens(text_config)
         self.dtype: mx.Dtype = parts.norm.weight.dtype
         self.is_quantized = bool(config.get("quantization"))
-        self.fused_rows = parts.fused_rows
+        self.choices = choices
         self.footprint = footprint
-        self._parts = parts
+        self._parts, self._mixers, self._num_slots = parts, mixers, len(mixers.mixers)
         self._is_overlapped = is_on_gpu()
-        self._mixers = [block.mixer for block in parts.blocks if block.mixer]
         self._stages: dict[tuple[int, ...], list[tuple[Stage, Stage]]] = {}
+        ends = [*(slot + 1 for slot in _EARLY_SLOTS if slot + 2 < self._num_slots), self._num_slots + 1]
+        self._stretches = list(itertools.starmap(range, itertools.pairwise([0, *ends])))
+        self._traces = Traces(len(self._stretches))
 
     def new_state(self, num_tokens: int = 0, arrays: Arrays | None = None) -> DecoderState:
-        return DecoderState([mixer.new_cache() for mixer in self._mixers], num_tokens, arrays or {})
+        return DecoderState(self._mixers, num_tokens, arrays or {})
 
     def forward(self, tokens: mx.array, segments: Sequence[Rows], taps: Sequence[int] = ()) -> PassOutput:
         batch = _begin(segments, tokens.size)
@@ -49,33 +59,20 @@ class DecoderTarget:
         tapped_layers = tuple(sorted(set(taps)))
         if tapped_layers not in self._stages:
             self._stages[tapped_layers] = [(s, mx.compile(s)) for s in cut_stages(self._parts, tapped_layers)]
-        is_narrow = batch.num_rows <= MAX_COMPILED_ROWS
+        if pure := self._mixers.begin(batch):
+            y, tapped = self._run_compiled(self.embed(tokens), pure, tapped_layers)
+        else:
+            y, tapped = self._run_by_stage(self.embed(tokens), batch, tapped_layers)
 
-        x = y = queued = self.embed(tokens)
-        tapped = []
-        for slot, (stage, compiled) in enumerate(self._stages[tapped_layers]):
-            x, y, *streams = (compiled if is_narrow else stage)(x, y)
-            tapped += streams
-            if slot < len(self._mixers):
-                y = self._mixers[slot](y, batch, slot)
-                if is_narrow and self._is_overlapped and slot in _EARLY_SLOTS:
-                    mx.async_eval(y)
-                elif not is_narrow and slot + 1 < len(self._mixers):  # the last mixer's output may never be needed
-                    # MLX allocates as it queues, so the host stays only a layer ahead of the device.
-                    mx.async_eval(y, [batch.cache(span, slot).arrays() for span in batch.spans])
-                    mx.eval(queued)
-                    queued = y
-
-        wanted = [
+        logits = None
+        if sum(segment.num_logit_rows for segment in segments) == num_rows:
+            logits = self.head(y)[:num_rows]  # the head keeps the padding, since it too may be cheaper at that width
+        elif wanted := [
             row
             for span, segment in zip(batch.spans, segments, strict=True)
             for row in range(span.rows.stop - segment.num_logit_rows, span.rows.stop)
-        ]
-        logits = None
-        if len(wanted) == num_rows:  # the head keeps the padding, since it too may be cheaper at that width
-            logits = self.head(y)[:num_rows]
-        elif wanted:
-            logits = self.head(y[mx.array(wanted)])
+        ]:
+            logits = self.head(y[upload(np.array(wanted, np.int32))[0]])
         if not taps:
             return PassOutput(logits, None)
         return PassOutput(logits, mx.concatenate([tapped[tapped_layers.index(i)] for i in taps], axis=-1)[:num_rows])
@@ -85,11 +82,65 @@ class DecoderTarget:
         return embedded
 
     def head(self, hidden: mx.array) -> mx.array:
-        return self._parts.head(hidden)
+        return self._parts.head.in_float32(hidden)
+
+    def trim(self) -> None:
+        self._mixers.trim()
+
+    def _run_compiled(
+        self, x: mx.array, pure: PureMixers, tapped_layers: tuple[int, ...]
+    ) -> tuple[mx.array, list[mx.array]]:
+        """Stretches of layers, mixers included, each one call. Returns the head's input and the tapped streams."""
+        y, tapped, stages = x, [], self._stages[tapped_layers]
+        for slots in self._stretches:
+            key: Hashable = pure.shape, tapped_layers, slots
+            stretch = self._traces.get(key, functools.partial(_run_stretch, stages, slots, pure.mix))
+            x, y, *streams = stretch(x, y, pure.arrays)
+            tapped += streams
+            mx.async_eval(y)
+        self._mixers.end(y)
+        return y, tapped
+
+    def _run_by_stage(
+        self, x: mx.array, batch: Batch, tapped_layers: tuple[int, ...]
+    ) -> tuple[mx.array, list[mx.array]]:
+        is_narrow = batch.num_rows <= MAX_COMPILED_ROWS
+        y = queued = x
+        tapped = []
+        for slot, (stage, compiled) in enumerate(self._stages[tapped_layers]):
+            x, y, *streams = (compiled if is_narrow else stage)(x, y)
+            tapped += streams
+            if slot < self._num_slots:
+                y = self._mixers.mix(y, batch, slot)
+                if is_narrow and self._is_overlapped and slot in _EARLY_SLOTS:
+                    mx.async_eval(y)
+                elif not is_narrow and slot + 1 < self._num_slots:  # the last mixer's output may never be needed
+                    # MLX allocates as it queues, so the host stays only a layer ahead of the device.
+                    mx.async_eval(y, [batch.cache(span, slot).arrays() for span in batch.spans])
+                    mx.eval(queued)
+                    queued = y
+        return y, tapped
+
+
+def _run_stretch(
+    stages: Sequence[tuple[Stage, Stage]],
+    slots: range,
+    mix: Callable[[mx.array, int, list[mx.array]], mx.array],
+    x: mx.array,
+    y: mx.array,
+    arrays: list[mx.array],
+) -> list[mx.array]:
+    tapped = []
+    for slot in slots:
+        x, y, *streams = stages[slot][0](x, y)
+        tapped += streams
+        if slot + 1 < len(stages):
+            y = mix(y, slot, arrays)
+    return [x, y, *tapped]
 
 
 def _begin(segments: Sequence[Rows], num_rows: int) -> Batch:
-    trees = [Tree(segment.parents) for segment in segments]
+    trees = [tree_of(segment.parents) for segment in segments]
     if not 0 < sum(tree.num_rows for tree in trees) <= num_rows:
         raise ValueError(f"{num_rows} tokens do not fill segments of {[tree.num_rows for tree in trees]} rows")
     if any(segment.is_prefill and not tree.is_chain for segment, tree in zip(segments, trees, strict=True)):

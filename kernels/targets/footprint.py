@@ -1,13 +1,15 @@
 """Upper bounds on a target's memory, which admission relies on."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import mlx.core as mx
 
 from kapitsad.kernels.backend import is_on_gpu
+from kapitsad.kernels.fused.pages import PAGE_TOKENS
 from kapitsad.kernels.layers.attention import Attention
-from kapitsad.kernels.layers.kv import GROWTH_TOKENS, MAX_RECENT_ROWS, quantization_group
+from kapitsad.kernels.layers.kv import GROWTH_TOKENS, SPARE_SHARE, quantization_group
 from kapitsad.kernels.layers.linear import UNPACKED_ROWS, Quantized
 from kapitsad.kernels.layers.recurrence import PREFILL_CHUNK, STEP_PADDING, Recurrence
 from kapitsad.kernels.plan import MAX_TREE_ROWS, Footprint
@@ -24,8 +26,9 @@ def footprint(parts: Parts, text_config: Mapping[str, Any], weights_bytes: int) 
     recurrences = [block.mixer for block in parts.blocks if isinstance(block.mixer, Recurrence)]
 
     kv_bytes = [_kv_bytes(attention, item_bytes) for attention in attentions]
-    token_bytes = sum(kv_bytes) + max(kv_bytes, default=0)  # a buffer is held twice while it grows, one at a time
-    recent_bytes = sum(MAX_RECENT_ROWS * 2 * a.num_kv_heads * a.head_size * item_bytes for a in attentions)
+    # One layer's history at a time is held twice: while it grows, or while a prompt's slice reads it out of its pages.
+    token_bytes = math.ceil((sum(kv_bytes) + max(kv_bytes, default=0)) * (1 + SPARE_SHARE))
+    recent_bytes = sum(PAGE_TOKENS * 2 * a.num_kv_heads * a.head_size * item_bytes for a in attentions)
     checkpoint_bytes = sum(array.nbytes for r in recurrences for array in r.new_cache().arrays())
     step_bytes = sum(_step_bytes(recurrence, item_bytes) for recurrence in recurrences)
 
@@ -39,10 +42,11 @@ def footprint(parts: Parts, text_config: Mapping[str, Any], weights_bytes: int) 
     ]
     layer_bytes = max(mixer_bytes) + (6 * hidden_size + 4 * (expert_width + shared_width)) * item_bytes
     queued_bytes = 0
-    if mx.cuda.is_available():  # where the host can queue a narrow pass whole, and wide ones unpack their weights
+    if is_on_gpu():  # where the host can queue a narrow pass whole
         queued_bytes = MAX_TREE_ROWS * len(parts.layers) * layer_bytes // 2
+    if mx.cuda.is_available():  # where wide passes unpack their weights
         layer_bytes += max(map(_unpacked_size, parts.layers)) * item_bytes // UNPACKED_ROWS
-    # A pass makes the next of each of these before it lets go of the last.
+    # A pass makes the next of each of these before it lets go of the last. A seat and its spare room take no more.
     replaced_bytes = 2 * (recent_bytes + checkpoint_bytes + MAX_TREE_ROWS * step_bytes)
     return Footprint(
         weights_bytes=weights_bytes,

@@ -1,8 +1,8 @@
 """Any other text model, run through mlx-lm's own forward pass and caches, one sequence after another."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
 
 import mlx.core as mx
 from mlx import nn
@@ -11,7 +11,7 @@ from mlx_lm.models.cache import ArraysCache, CacheList, ChunkedKVCache, KVCache,
 
 from kapitsad.kernels.plan import Capabilities, Footprint
 from kapitsad.kernels.state import Arrays, LoadError
-from kapitsad.kernels.targets.base import PassOutput, Rows
+from kapitsad.kernels.targets.base import Choices, PassOutput, Rows
 from kapitsad.kernels.targets.decoder import max_context_tokens
 
 # Types are compared exactly: a subclass may keep more than its parent's methods know of.
@@ -22,8 +22,9 @@ _COPYABLE = (*_TRIMMABLE, ArraysCache)
 class GenericState:
     """A segment's rows enter the caches as it runs; those that are not committed are taken out again."""
 
-    def __init__(self, caches: Sequence[Any], num_tokens: int, arrays: Arrays) -> None:
-        self.caches = caches
+    def __init__(self, new_caches: Callable[[], Sequence[Any]], num_tokens: int, arrays: Arrays) -> None:
+        self._new_caches = new_caches
+        self.caches = caches = new_caches()
         self.num_tokens = num_tokens
         self._leaves = list(_leaves(caches))
         self._num_open_rows = 0
@@ -74,13 +75,25 @@ class GenericState:
             cache.trim(self.num_tokens - num_tokens)
         self.num_tokens = num_tokens
 
-    def history(self, num_tokens: int) -> Arrays:
+    def history(self, num_tokens: int, start: int = 0) -> Arrays:
         return {
-            f"{index}.{name}": getattr(cache, name)[:, :, :num_tokens]
+            f"{index}.{name}": getattr(cache, name)[:, :, start:num_tokens]
             for index, cache in enumerate(self._leaves)
             if type(cache) is KVCache and not cache.empty()
             for name in ("keys", "values")
         }
+
+    def fork(self, num_tokens: int, checkpoint: Arrays) -> Self:
+        self.flush()
+        fork = type(self)(self._new_caches, num_tokens, checkpoint)
+        for own, source in zip(fork._leaves, self._leaves, strict=True):
+            if type(source) is KVCache and not source.empty():
+                # MLX copies a shared buffer at the first write, and not at all if the source has been dropped by then.
+                if source.keys.shape[2] <= num_tokens + 2 * KVCache.step:
+                    own.keys, own.values, own.offset = copy.copy(source.keys), copy.copy(source.values), num_tokens
+                else:
+                    own.update_and_fetch(source.keys[:, :, :num_tokens], source.values[:, :, :num_tokens])
+        return fork
 
     def checkpoint(self) -> Arrays:
         return {
@@ -118,7 +131,7 @@ class GenericTarget:
             {"max_position_embeddings": config.get("n_positions"), **text_config}
         )
         self.dtype: mx.Dtype = logits.dtype
-        self.fused_rows: frozenset[int] = frozenset()
+        self.choices = Choices()
         self.is_quantized = bool(config.get("quantization"))
 
         rewind = all(type(cache) in _TRIMMABLE for cache in leaves)
@@ -135,7 +148,7 @@ class GenericTarget:
         self.footprint = self._footprint(leaves, text_config.get("num_attention_heads") or 32)
 
     def new_state(self, num_tokens: int = 0, arrays: Arrays | None = None) -> GenericState:
-        return GenericState(make_prompt_cache(self._model), num_tokens, arrays or {})
+        return GenericState(lambda: make_prompt_cache(self._model), num_tokens, arrays or {})
 
     def forward(self, tokens: mx.array, segments: Sequence[Rows], taps: Sequence[int] = ()) -> PassOutput:
         if taps or any(list(rows.parents) != list(range(-1, len(rows.parents) - 1)) for rows in segments):
@@ -153,13 +166,16 @@ class GenericTarget:
                 start = first_wanted
             if start < end:
                 logits.append(self._model(tokens[None, start:end], cache=state.caches)[0, first_wanted - start :])
-        return PassOutput(mx.concatenate(logits) if any(map(len, logits)) else None, None)
+        return PassOutput(mx.concatenate(logits).astype(mx.float32) if any(map(len, logits)) else None, None)
 
     def embed(self, tokens: mx.array) -> mx.array:
         raise TypeError("a target without taps lends no embedding")
 
     def head(self, hidden: mx.array) -> mx.array:
         raise TypeError("a target without taps lends no output head")
+
+    def trim(self) -> None:
+        """Its sequences share no memory."""
 
     def _footprint(self, leaves: Sequence[Any], num_heads: int) -> Footprint:
         token_bytes = window_token_bytes = checkpoint_bytes = 0

@@ -15,11 +15,13 @@ from mlx_lm.models.switch_layers import SwitchLinear
 from mlx_lm.utils import load_config, load_model, maybe_set_recommended_wired_limit
 
 from kapitsad.kernels.backend import is_on_gpu
-from kapitsad.kernels.fused.choice import choose_kernels
+from kapitsad.kernels.fused.checks import Verdicts
+from kapitsad.kernels.fused.choice import can_fuse, choose_kernels
 from kapitsad.kernels.layers.attention import Attention
+from kapitsad.kernels.layers.mixers import Mixers
 from kapitsad.kernels.state import LoadError
 from kapitsad.kernels.targets import llama, nemotron_h, qwen3_5
-from kapitsad.kernels.targets.base import Target
+from kapitsad.kernels.targets.base import Choices, Target
 from kapitsad.kernels.targets.blocks import Parts
 from kapitsad.kernels.targets.decoder import DecoderTarget
 from kapitsad.kernels.targets.footprint import footprint
@@ -46,7 +48,7 @@ class TargetOptions:
     wire: bool = True
     """On a Mac, keep the weights in memory that is never paged out."""
     state_folder: Path | None = None
-    """Where the outcome of the kernels' start-up check is kept."""
+    """Where the verdicts of the kernels' checks are kept."""
 
 
 def load_target(folder: Path, options: TargetOptions = TargetOptions()) -> Target:
@@ -104,10 +106,11 @@ def build_target(model: nn.Module, config: Mapping[str, Any], options: TargetOpt
                 raise LoadError(f"{options.kv_bits}-bit KV needs heads in multiples of 32, not {block.mixer.head_size}")
             block.mixer.kv_bits = options.kv_bits
     bounds = footprint(parts, text_config, weights_bytes)
-    if options.kernels == "auto":
-        choose_kernels(parts, options.state_folder)
+    mixers, choices = Mixers([block.mixer for block in parts.blocks if block.mixer]), Choices()
+    if options.kernels == "auto" and can_fuse():
+        mixers, choices = choose_kernels(parts, Verdicts(options.state_folder))
     mx.clear_cache()  # what the projections were merged from
-    return DecoderTarget(parts, config, bounds)
+    return DecoderTarget(parts, mixers, choices, config, bounds)
 
 
 def _wire() -> None:

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Collection, Sequence
 
 import mlx.core as mx
+from mlx import nn
 
+from kapitsad.kernels.layers.linear import Projection, as_norm
 from kapitsad.kernels.targets.blocks import Block, Parts
 
 Stage = Callable[[mx.array, mx.array], list[mx.array]]
@@ -28,17 +30,17 @@ def cut_stages(parts: Parts, tapped_layers: Collection[int]) -> list[Stage]:
 def _stage(
     blocks: Sequence[Block],
     tapped: Collection[Block],
-    norm: Callable[[mx.array], mx.array],
-    enter: Callable[[mx.array], mx.array] | None,
+    norm: nn.RMSNorm,
+    enter: Projection | None,
 ) -> Stage:
     def stage(x: mx.array, y: mx.array) -> list[mx.array]:
         streams = []
         for block in blocks:
             if block.mixer is None:
-                y = block.enter.swiglu(block.norm(x)) if block.enter else block.norm(x)
+                y = block.enter.swiglu(x, as_norm(block.norm)) if block.enter else block.norm(x)
             x = block.leave.add(y, x)
             if block in tapped:
                 streams.append(x)
-        return [x, enter(norm(x)) if enter else norm(x), *streams]
+        return [x, enter.normed(x, as_norm(norm)) if enter else norm(x), *streams]
 
     return stage

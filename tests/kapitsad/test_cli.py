@@ -10,7 +10,7 @@ import pytest
 from kapitsad import cli
 from kapitsad.commands import doctor
 from kapitsad.kernels.backend import prepare
-from kapitsad.kernels.fused.checks import Check, write_checks
+from kapitsad.kernels.fused.checks import Verdict, Verdicts
 from kapitsad.models.machine import backend_warnings
 from kapitsad.process import launchd
 from tests.serving import free_port
@@ -89,7 +89,8 @@ def test_doctor_passes_a_healthy_machine_and_covers_every_topic(kapitsad, health
 
 def test_doctor_says_which_kernels_passed_their_check(kapitsad, home, small_mac):
     assert "not checked yet" in kapitsad("doctor")[1]
-    write_checks(home / "kernels", {"one": Check(True, "it won"), "two": Check(False, "it differs")})
+    Verdicts(home / "kernels").get("one", (), lambda: Verdict(True, "it won"))
+    Verdicts(home / "kernels").get("two", (), lambda: Verdict(False, "it differs"))
     one, two = (line for line in lines(kapitsad("doctor")[1]) if line.split()[1] == "kernels")
     assert one == "ok kernels one was on at the last start: it won"
     assert two.startswith("note kernels two was off at the last start: it differs")

@@ -21,13 +21,16 @@ def build(name, input_names, output_names, source, num_threads):
         parameters = [f"const {_TYPES[a.dtype]}* {n}" for n, a in zip(input_names, inputs, strict=True)]
         parameters += [f"{_TYPES[dtype]}* {n}" for n, dtype in zip(output_names, output_dtypes, strict=True)]
         parameters += [f"const int* {n}_shape" for n in input_names]
+        parameters += [f"long {n}_ndim" for n in input_names]
         # All bits set is NaN, which shows up whatever is left unwritten.
         outputs = [
             np.full(np.prod(s) * t.size, 255, np.uint8) for s, t in zip(output_shapes, output_dtypes, strict=True)
         ]
-        buffers = [np.array(array.flatten().view(mx.uint8)) for array in inputs]
+        # The arrays' own memory, since a kernel may write to an input, and past the end of a view.
+        buffers = [np.ascontiguousarray(np.array(array.view(mx.uint8), copy=False)) for array in inputs]
         buffers += outputs + [np.array(array.shape, np.int32) for array in inputs]
-        pointers = (ctypes.c_void_p * len(buffers))(*(buffer.ctypes.data for buffer in buffers))
+        values = [buffer.ctypes.data for buffer in buffers] + [array.ndim for array in inputs]
+        pointers = (ctypes.c_void_p * len(values))(*values)
         run = _compile(source, tuple(parameters), _TYPES[template[0][1]])
         assert run(pointers, grid[0] // num_threads, grid[1], grid[2], num_threads), f"{name} would hang"
         return [mx.array(o).view(t).reshape(s) for o, s, t in zip(outputs, output_shapes, output_dtypes, strict=True)]

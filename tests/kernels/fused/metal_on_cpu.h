@@ -132,6 +132,7 @@ inline void simdgroup_multiply_accumulate(
 }
 }  // namespace metal
 
+#define alignas(bytes)  // MLX aligns its CPU buffers to only 8 bytes
 #define device
 #define thread
 #define threadgroup

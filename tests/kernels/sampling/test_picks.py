@@ -1,12 +1,17 @@
 """The device's sampler against a float64 one that takes one row at a time."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import mlx.core as mx
 import numpy as np
 import pytest
 
+from kapitsad.kernels.layers.tree import Tree
 from kapitsad.kernels.plan import NO_PARENT, Picker, Sampling, paths_of
 from kapitsad.kernels.sampling.noise import gumbel, host_gumbel, position_keys
-from kapitsad.kernels.sampling.picks import PendingPicks, PickedRows
+from kapitsad.kernels.sampling.picks import PendingPicks
+from kapitsad.kernels.sampling.rows import PickedRows
 
 VOCAB = 3000
 
@@ -39,8 +44,13 @@ def sample(p, seed, position):
 
 
 def pick(logits, tokens, parents, history, picker):
-    rows = PickedRows(mx.array(logits), mx.array(tokens, mx.uint32), parents, len(history), history, picker)
-    return PendingPicks(rows).read()
+    return pick_together([(logits, tokens, parents, history, picker)])[0]
+
+
+def pick_together(cases):
+    logits, tokens = (np.concatenate([case[part] for case in cases]) for part in range(2))
+    members = [PickedRows(Tree(parents), len(history), history, picker) for *_, parents, history, picker in cases]
+    return PendingPicks(mx.array(logits), mx.array(tokens, mx.uint32), members).read()
 
 
 def random_rows(rng, rows=12):
@@ -84,6 +94,25 @@ def test_every_row_is_sampled_as_its_own_path_would_be(sampling, is_masked):
             assert picks.tokens[row] == sample(p, seed, len(prompt) + len(reply))
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_members_with_any_settings_pick_together_as_they_do_alone(seed):
+    rng, cases = np.random.default_rng(seed), []
+    for member in range(rng.integers(2, 7)):
+        logits, tokens, parents = random_rows(rng, rng.integers(1, 6))
+        sampling = replace(SETTINGS[rng.integers(len(SETTINGS))], logprobs=rng.choice([None, 0, 3]))
+        masks = rng.integers(2**31, size=(len(tokens), 94), dtype=np.int32) if rng.random() < 0.3 else None
+        draws = []
+        if sampling.temperature and rng.random() < 0.5:
+            parents, draws = range(-1, len(tokens) - 1), [{token: 0.6, 9: 0.4} for token in tokens[1:]]
+        picker = Picker(sampling, member, 2, num_top=int(rng.choice([0, 8])), masks=masks, draws=draws)
+        cases.append((logits, tokens, parents, rng.integers(8, size=member + 1).tolist(), picker))
+    for case, together in zip(cases, pick_together(cases), strict=True):
+        for name, alone in vars(pick(*case)).items():
+            assert (alone is None) == (getattr(together, name) is None)
+            if alone is not None:
+                np.testing.assert_allclose(getattr(together, name), alone, atol=1e-5, err_msg=name)
+
+
 def test_the_last_prompt_token_is_not_counted_as_part_of_the_reply():
     logits = np.array([[1.0, 0.9]], np.float32)
     assert pick(logits, [0], [NO_PARENT], [1], Picker(Sampling(presence_penalty=2), 0, 2)).tokens == [0]
@@ -124,8 +153,20 @@ def test_a_nan_or_an_empty_mask_is_reported(temperature):
 
 def test_host_and_device_compute_the_same_noise():
     keys, tokens = position_keys(-(2**70), range(5)), np.arange(250_000, dtype=np.uint32)
-    on_device = np.array(gumbel(mx, mx.array(keys), mx.array(tokens)))
-    np.testing.assert_allclose(on_device, gumbel(np, keys, tokens), atol=1e-4)
+    compiled = mx.compile(lambda keys, tokens: gumbel(mx, keys, tokens))
+    np.testing.assert_allclose(
+        np.array(compiled(mx.array(keys), mx.array(tokens))), gumbel(np, keys, tokens), atol=1e-4
+    )
+
+
+def test_rare_tokens_noise_survives_a_logarithm_that_is_inexact_near_one():
+    """Metal's fast one is off by up to 2⁻²¹ there."""
+    keys, tokens = position_keys(1, range(8)), np.arange(250_000, dtype=np.uint32)
+    exact = SimpleNamespace(**vars(np) | {"float32": np.float64, "where": lambda is_small, series, log: log})
+    sloppy = SimpleNamespace(**vars(np) | {"log1p": lambda x: np.minimum(np.log(1 + x) + 2**-21, -1e-30)})
+    expected = gumbel(exact, keys, tokens)
+    assert expected.max() > 13
+    np.testing.assert_allclose(gumbel(sloppy, keys, tokens)[expected > 0], expected[expected > 0], atol=1e-4)
 
 
 def test_noise_is_gumbel_and_unrelated_across_tokens_positions_and_seeds():

@@ -1,0 +1,71 @@
+"""Running a kernel beside its reference: whether they agree, and which is the faster."""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import mlx.core as mx
+
+from kapitsad.kernels.fused.checks import Disagreement, Verdict
+from kapitsad.kernels.layers.attention import Attention
+from kapitsad.kernels.layers.linear import Norm
+from kapitsad.kernels.layers.recurrence import Recurrence
+
+_NUM_TIMINGS = 4
+
+Work = Callable[[], list[mx.array]]
+
+
+def noise(shape: Sequence[int], dtype: mx.Dtype, seed: int) -> mx.array:
+    return mx.random.normal(shape, key=mx.random.key(seed)).astype(dtype)
+
+
+def compare(reference: Work, fused: Work) -> None:
+    """Raises Disagreement."""
+    for _ in range(2):  # the second pass commits the first
+        for expected, actual in zip(reference(), fused(), strict=True):
+            tolerance = 0.01 if expected.dtype == mx.float32 else 0.04  # float32 products may be rounded to 10 bits
+            expected = expected.astype(mx.float32)
+            errors = mx.square(actual - expected).sum(axis=-1) / (mx.square(expected).sum(axis=-1) + 1e-20)
+            if not (error := math.sqrt(float(errors.max()))) <= tolerance:
+                raise Disagreement(f"a row differs from the reference's by {error:.1%}")
+
+
+def speedup(reference: Work, fused: Work) -> float:
+    best_s = [math.inf, math.inf]
+    for _ in range(_NUM_TIMINGS):
+        for index, work in enumerate((reference, fused)):
+            started_s = time.perf_counter()
+            mx.eval(work())
+            best_s[index] = min(best_s[index], time.perf_counter() - started_s)
+    return best_s[0] / best_s[1]
+
+
+def verdict(speedups: Mapping[str, float], is_used: bool | None = None, **tuning: object) -> Verdict:
+    """Unless told otherwise, a kernel is used if it wins on the whole."""
+    figures = ", ".join(f"{own:.1f}× at {case}" for case, own in speedups.items())
+    is_used = math.prod(speedups.values()) > 1 if is_used is None else is_used
+    return Verdict(is_used, f"it agrees, and is used where faster; its speed is {figures}", tuning)
+
+
+def tamed_attention(own: Attention) -> Attention:
+    """The same dimensions with mild weights. Trained ones, on random rows, can magnify rounding into a disagreement."""
+    if own.q_norm is None:
+        return own
+    q_norm, k_norm = (Norm(_near_one(own.q_norm.weight, seed), own.q_norm.eps) for seed in range(2))
+    return replace(own, q_norm=q_norm, k_norm=k_norm)
+
+
+def tamed_recurrence(own: Recurrence) -> Recurrence:
+    conv_weight = 0.5 * noise(own.conv_weight.shape, own.conv_weight.dtype, 3)
+    a_log, dt_bias, output_weight = (
+        -_near_one(own.a_log, 4),
+        -_near_one(own.dt_bias, 5),
+        _near_one(own.output_weight, 6),
+    )
+    return replace(own, conv_weight=conv_weight, a_log=a_log, dt_bias=dt_bias, output_weight=output_weight)
+
+
+def _near_one(like: mx.array, seed: int) -> mx.array:
+    return 1 + 0.2 * noise(like.shape, like.dtype, seed)
