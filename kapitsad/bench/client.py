@@ -29,6 +29,8 @@ class Sample:
     cycles: Mapping[str, float] | None = None
     """`usage.kapitsad`, which a peer lacks."""
     logprobs: list[dict[str, Any]] = field(default_factory=list)
+    text_times_s: list[float] = field(default_factory=list)
+    """When each piece of text came, on the monotonic clock, which processes share."""
 
 
 def ask(server: Server, prompt: str, options: Mapping[str, Any], start: threading.Barrier | None = None) -> Sample:
@@ -65,5 +67,6 @@ def _read_chunk(chunk: Mapping[str, Any], sample: Sample, now_s: float) -> None:
         if text and not sample.text:
             sample.first_token_s = now_s
         sample.text += text
+        sample.text_times_s += [time.monotonic()] if text else []
         sample.logprobs += (choice.get("logprobs") or {}).get("content") or ()
         sample.total_s = now_s

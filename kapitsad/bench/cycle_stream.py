@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import mlx.core as mx
 import numpy as np
 
+from kapitsad.bench.random_drafter import confident
 from kapitsad.kernels import plan as p
 from kapitsad.scheduler.budget.calibration import Calibration
 from kapitsad.scheduler.speculation import acceptance
@@ -29,16 +30,6 @@ def chain(num_rows: int) -> list[int]:
 def tree(num_rows: int) -> list[int]:
     """Two rows in three go deeper, and the third starts a branch further up."""
     return [-1, *(row // 3 if row % 3 == 0 else row - 1 for row in range(1, num_rows))]
-
-
-def _confident(lattice: p.Lattice) -> p.Lattice:
-    """Its candidates, with scores that fall with rank and paths that never end, so that 8 rows form three branches.
-
-    On random text a drafter's own scores are all alike, and its block may be shorter than a chain.
-    """
-    ranks = np.argsort(np.argsort(-lattice.log_q, axis=1), axis=1)
-    nodes = np.where(lattice.nodes == p.LEAF, np.int32(0), lattice.nodes)
-    return p.Lattice(lattice.tokens, np.log(0.6 * 0.35**ranks, dtype=np.float32), nodes)
 
 
 class Streams:
@@ -88,7 +79,7 @@ class Streams:
         """Draft, build, verify and accept, for one stream."""
         request = p.DraftRequest(self._ids[0], self._path, self._anchor, num_rows - 1)
         self._path = ()
-        lattice = _confident(self._runner.draft(p.DraftPlan((), [request], 0.0)).lattices[0])
+        lattice = confident(self._runner.draft(p.DraftPlan((), [request], 0.0)).lattices[0])
         rules = Rules(Calibration(), "greedy", num_rows, num_rows - 1, branching)
         self._lookup.aim(self._prompt)
         built = Tree(rules, self._anchor, [Drafted(lattice), self._lookup])

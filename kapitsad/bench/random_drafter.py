@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from kapitsad.kernels.drafters.base import Drafter
 from kapitsad.kernels.drafters.block import BlockDrafter
@@ -12,6 +13,7 @@ from kapitsad.kernels.drafters.config import read_block_config
 from kapitsad.kernels.drafters.load import block_dtype
 from kapitsad.kernels.drafters.weights import Weights
 from kapitsad.kernels.fused.checks import Verdicts
+from kapitsad.kernels.plan import LEAF, Lattice
 from kapitsad.kernels.targets.base import Target
 
 _QWEN = {
@@ -79,3 +81,13 @@ def random_drafter(shape_name: str, target: Target, state_folder: Path | None = 
     weights.evaluate()
     choose_attending(drafter, target, Verdicts(state_folder))
     return drafter
+
+
+def confident(lattice: Lattice) -> Lattice:
+    """Its candidates, with scores that fall with rank and paths that never end, so that 8 rows form three branches.
+
+    On random text a drafter's own scores are all alike, and its block may be shorter than a chain.
+    """
+    ranks = np.argsort(np.argsort(-lattice.log_q, axis=1), axis=1)
+    nodes = np.where(lattice.nodes == LEAF, np.int32(0), lattice.nodes)
+    return Lattice(lattice.tokens, np.log(0.6 * 0.35**ranks, dtype=np.float32), nodes)

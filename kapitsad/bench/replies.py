@@ -10,7 +10,7 @@ import dataclasses
 import os
 import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, closing
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 from typing import Any, NoReturn
 
 from anyio import to_thread
@@ -20,9 +20,10 @@ from kapitsad.bench.client import Sample, Server
 from kapitsad.bench.crowd import Crowd
 from kapitsad.bench.prompts import NUM_PROMPTS, PROMPTS
 from kapitsad.bench.report import Round
+from kapitsad.bench.servers import served, started_device
 from kapitsad.config import values
 from kapitsad.config.settings import Settings, add_flags, load_settings
-from kapitsad.errors import Refused
+from kapitsad.kernels.plan import PlanRunner
 from kapitsad.models.machine import claim_process
 from kapitsad.scheduler.config import Speculation
 from kapitsad.scheduler.report import CycleReport, Observer
@@ -142,36 +143,17 @@ class _LargestBatch(Observer):
 async def _serving_modes(
     settings: Settings, observers: Mapping[Speculation, Observer]
 ) -> AsyncIterator[tuple[list[Server], Mapping[str, str]]]:
-    from kapitsad.api.app import create_app
-    from kapitsad.api.config import ApiConfig
-    from kapitsad.api.http.server import http_server
     from kapitsad.models import loading
-    from kapitsad.process import port
-    from kapitsad.scheduler.device import Device
-    from kapitsad.scheduler.engine import Engine
 
     loads: list[loading.Loaded] = []
 
-    def load() -> Any:
+    def load() -> PlanRunner:
         loads.append(loading.load(settings))
         return loads[0].runner
 
-    try:
-        device = await Device.start(load)
-    except Exception as error:
-        raise Refused(str(error) or repr(error)) from error
-    loaded, servers, running, tasks = loads[0], [], [], []
-    for mode, observer in observers.items():
-        engine = Engine(device, dataclasses.replace(loaded.config, speculation=mode, budget_file=None), observer)
-        http, listener = http_server(create_app(engine, loaded.model, ApiConfig())), port.listen("127.0.0.1", 0)
-        servers.append(Server(mode, f"http://127.0.0.1:{listener.getsockname()[1]}"))
-        running.append((engine, http))
-        tasks += [asyncio.create_task(engine.run()), asyncio.create_task(http.serve([listener]))]
-    try:
+    async with started_device(load) as device, AsyncExitStack() as stack:
+        loaded, servers = loads[0], []
+        for mode, observer in observers.items():
+            config = dataclasses.replace(loaded.config, speculation=mode, budget_file=None)
+            servers.append(await stack.enter_async_context(served(mode, device, loaded.model, config, observer)))
         yield servers, loaded.about
-    finally:
-        for engine, http in running:
-            engine.drain(0)
-            http.should_exit = True
-        await asyncio.gather(*tasks)
-        device.close()

@@ -1,17 +1,23 @@
-"""`kapitsad bench` measures whole replies, and `kapitsad bench cycle` single passes."""
+"""`kapitsad bench` measures whole replies, `bench cycle` single passes, and `bench serving` cycles through HTTP."""
 
 import argparse
 
-from kapitsad.bench import cycle, replies
+from kapitsad.bench import cycle, replies, serving
+
+_KINDS = {
+    "cycle": (cycle, "time passes by rows and streams, beside mlx-lm"),
+    "serving": (serving, "time cycles as clients see them, with random weights"),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     replies.add_arguments(parser)
     parser.set_defaults(run_bench=replies.run)
-    about = "time passes by rows and streams, beside mlx-lm"
-    cycle_parser = parser.add_subparsers(metavar="[cycle]").add_parser("cycle", help=about, allow_abbrev=False)
-    cycle.add_arguments(cycle_parser)
-    cycle_parser.set_defaults(run_bench=cycle.run)
+    subparsers = parser.add_subparsers(metavar=f"[{'|'.join(_KINDS)}]")
+    for name, (module, about) in _KINDS.items():
+        subparser = subparsers.add_parser(name, help=about, allow_abbrev=False)
+        module.add_arguments(subparser)
+        subparser.set_defaults(run_bench=module.run)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -31,7 +31,7 @@ class Entry:
 
 
 # Qwen's recommendation for coding with thinking on, and Lightning's own defaults.
-_QWEN_SAMPLING = {"temperature": 0.6, "top_p": 0.95, "top_k": 20}
+QWEN_SAMPLING = {"temperature": 0.6, "top_p": 0.95, "top_k": 20}
 _NEMOTRON_SAMPLING = {"temperature": 1.0, "top_p": 0.95}
 
 CATALOGUE = (
@@ -40,7 +40,7 @@ CATALOGUE = (
         Repo("mlx-community/Qwen3.5-4B-MLX-4bit"),
         Repo("z-lab/Qwen3.5-4B-DFlash", "9a1996ccf887b79ab3af4fcbf8c1d1f4b5658bcf"),
         4e9,
-        _QWEN_SAMPLING,
+        QWEN_SAMPLING,
         (
             "mlx-community/Qwen3.5-4B-4bit",
             "mlx-community/Qwen3.5-4B-6bit",
@@ -54,7 +54,7 @@ CATALOGUE = (
         Repo("mlx-community/Qwen3.5-9B-MLX-4bit"),
         Repo("z-lab/Qwen3.5-9B-DFlash", "5fc3b3d474760f18c516db87d84c37edbfd3ede6"),
         9e9,
-        _QWEN_SAMPLING,
+        QWEN_SAMPLING,
         ("Qwen/Qwen3.5-9B",),
     ),
     Entry(
@@ -62,7 +62,7 @@ CATALOGUE = (
         Repo("lmstudio-community/Qwen3.8-27B-MLX-4bit", "6067b15cf581666a4aecf6af3afaba4bb5efc20c"),
         Repo("z-lab/Qwen3.8-27B-DFlash2", "50307d4c4cde6860d4eee73e2547cd786fe8e8a4"),
         27e9,
-        _QWEN_SAMPLING,
+        QWEN_SAMPLING,
         (
             "mlx-community/Qwen3.8-27B-4bit",
             *(f"lmstudio-community/Qwen3.8-27B-MLX-{bits}bit" for bits in (5, 6, 8)),
@@ -74,7 +74,7 @@ CATALOGUE = (
         Repo("mlx-community/Qwen3.6-35B-A3B-4bit"),
         Repo("incoai/Qwen3.6-35B-A3B-DFlash2", "51ef7b6923ad6c14cb1bb41c37a9041446496ab6"),
         35e9,
-        _QWEN_SAMPLING,
+        QWEN_SAMPLING,
         tuple(f"mlx-community/Qwen3.6-35B-A3B-{precision}" for precision in ("5bit", "6bit", "8bit", "bf16")),
     ),
     Entry(
@@ -151,7 +151,7 @@ def _family_sampling(folder: Path) -> Mapping[str, float]:
         model_type = json.loads((folder / "config.json").read_bytes())["model_type"]
     except (OSError, ValueError, LookupError, TypeError):  # the loader names the fault
         return {}
-    return _QWEN_SAMPLING if str(model_type).startswith("qwen3_5") else {}
+    return QWEN_SAMPLING if str(model_type).startswith("qwen3_5") else {}
 
 
 def source_name(source: Path | Repo) -> str:

@@ -134,6 +134,7 @@ def test_a_quantized_drafter_is_smaller_and_equals_one_with_rounded_weights(tmp_
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_a_half_precision_target_gets_a_bfloat16_drafter(folder, target_folder, drafter, dtype):
     narrow = load_drafter(folder, load_target(target_folder, TargetOptions(dtype=dtype)), folder)
-    assert {array.dtype for array in grow(narrow.new_state(), 40).arrays()} == {mx.bfloat16}
+    state = grow(narrow.new_state(), 40)
+    assert {array.dtype for array in {**state.history(40), **state.checkpoint()}.values()} == {mx.bfloat16}
     first, second = (set(draft_one(one, grow(one.new_state(), 30), 7).tokens[0]) for one in (narrow, drafter))
     assert len(first & second) >= 0.75 * len(first)
