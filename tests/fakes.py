@@ -9,7 +9,7 @@ import numpy as np
 
 from kapitsad.kernels.plan import LEAF, Capabilities, Footprint, Lattice, Sampling
 from kapitsad.kernels.runner import Runner
-from kapitsad.kernels.targets.base import PassOutput
+from kapitsad.kernels.targets.base import Choices, PassOutput
 from kapitsad.scheduler.config import EngineConfig
 from kapitsad.scheduler.device import Device
 from kapitsad.scheduler.engine import Engine
@@ -22,10 +22,13 @@ class NoState:
     num_tokens = 0
 
     def commit(self, path): ...
-    def extend(self, tokens, taps): ...
+    def extend(self, tokens, taps, rows): ...
     def flush(self): ...
 
-    def history(self, num_tokens):
+    def fork(self, num_tokens, checkpoint):
+        return type(self)()
+
+    def history(self, num_tokens, start):
         return {}
 
     def checkpoint(self):
@@ -38,7 +41,7 @@ class NoState:
 class BigramTarget:
     """The next token's probabilities are `table[token]`."""
 
-    max_context_tokens, footprint = 1 << 20, Footprint()
+    max_context_tokens, footprint, choices = 1 << 20, Footprint(), Choices()
 
     def __init__(self, table, capabilities=None):
         self.logits = mx.array(np.log(np.maximum(table, 1e-30)).astype(np.float32))
@@ -46,6 +49,8 @@ class BigramTarget:
 
     def new_state(self, num_tokens=0, arrays=None):
         return NoState()
+
+    def trim(self): ...
 
     def forward(self, tokens, segments, taps=()):
         ends = np.cumsum([len(rows.parents) for rows in segments]).tolist()
@@ -63,6 +68,9 @@ class BigramDrafter:
 
     def new_state(self, num_tokens=0, arrays=None):
         return NoState()
+
+    def catch_up(self, states): ...
+    def trim(self): ...
 
     def lattice(self, anchor):
         tokens = np.tile(np.arange(len(self.log_q), dtype=np.int32), (len(self.log_q) + 1, 1))

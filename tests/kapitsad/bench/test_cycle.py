@@ -1,4 +1,7 @@
 import json
+import re
+import subprocess
+import sys
 
 import pytest
 
@@ -111,3 +114,17 @@ def test_shapes_have_the_published_dimensions(shared_models, shape, published):
     ours, theirs = SHAPES[shape]["text_config"], config | config["text_config"]
     assert ours["rope_parameters"].items() <= theirs["rope_parameters"].items()
     assert {**ours, "rope_parameters": theirs["rope_parameters"]}.items() <= theirs.items()
+
+
+def test_serving_prints_a_cycles_time_for_each_count_of_clients_with_and_without_the_drafter(tiny_4b, tmp_path):
+    shapes = f"shapes.SHAPES['4b'], random_drafter.SHAPES['4b'] = {SHAPES['4b']}, {random_drafters.SHAPES['4b']}"
+    script = (
+        "from kapitsad.kernels.backend import prepare; prepare(); from kapitsad.bench import shapes, random_drafter"
+    )
+    script += f"; {shapes}; from kapitsad.cli import main; main()"
+    flags = ["--clients", "1", "3", "--max-tokens", "12", "--repeats", "1", "--context", "300"]
+    done = subprocess.run([sys.executable, "-c", script, "bench", "serving", *flags], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    for name in ("plain", "block drafter, 8 rows a member"):
+        assert re.search(rf"^{name} +\d+\.\d ±0.0 +\d+\.\d ±0.0$", done.stdout, re.MULTILINE), done.stdout
+    assert re.search(r"keeps \d+% of that speed, and the stream \d+% of its own", done.stdout)

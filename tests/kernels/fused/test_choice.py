@@ -30,7 +30,7 @@ def brief_checks(monkeypatch, request):
 
 @pytest.fixture
 def start(tmp_path, monkeypatch):
-    """Starts anew on a tiny hybrid, with made-up timings, and checks that it is right. Gives the recurrence's verdict."""
+    """Starts anew on a tiny hybrid, with made-up timings, and checks the target. Gives the recurrence's verdict."""
     monkeypatch.setattr(attention, "supports", lambda mixer: False)
 
     def start(speedup=2.0, kernels="auto", is_new_process=True, **sizes):
