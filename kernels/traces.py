@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import mlx.core as mx
 
-_MAX_SHAPES = 96
+_MAX_SHAPES = 64
 _T = TypeVar("_T")
 
 

@@ -5,7 +5,6 @@ for longer than a layer takes. There, once `use_mapped_memory` has been called, 
 that the GPU can address.
 """
 
-import ctypes
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -22,7 +21,6 @@ _ALIGNMENT_WORDS = 8
 _RING_WORDS = 1 << 22
 _MAX_MAPPED_WORDS = _RING_WORDS // 32
 """A pass makes only a few transfers, so the ring cannot lap one that is still in flight."""
-_PREFERRED_LOCATION, _ACCESSED_BY, _HOST = 3, 5, -1
 
 _COPY = """
 const int i = block_x * 256 + thread_id;
@@ -33,18 +31,21 @@ if (i < 8) done[i] = 0;
 
 class _Ring:
     def __init__(self) -> None:
+        from cuda.bindings import driver
+
         self.array = mx.array(np.zeros(_RING_WORDS, np.uint32))
         self.host: NDArray[np.uint32] = np.array(self.array, copy=False)
         self.copy = Kernel("copy", "words ring", "done", _COPY, {}, 256)
         self._end = 0
-        driver, device = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
-        memory = ctypes.c_uint64(self.host.ctypes.data), ctypes.c_size_t(self.host.nbytes)
-        if status := (
-            driver.cuCtxGetDevice(ctypes.byref(device))
-            or driver.cuMemAdvise(*memory, _PREFERRED_LOCATION, _HOST)
-            or driver.cuMemAdvise(*memory, _ACCESSED_BY, device)
+        device, advice, kind = driver.cuCtxGetDevice()[1], driver.CUmem_advise, driver.CUmemLocationType
+        for wish, place in (
+            (advice.CU_MEM_ADVISE_SET_PREFERRED_LOCATION, kind.CU_MEM_LOCATION_TYPE_HOST),
+            (advice.CU_MEM_ADVISE_SET_ACCESSED_BY, kind.CU_MEM_LOCATION_TYPE_DEVICE),
         ):
-            raise OSError(f"CUDA would not map host memory (error {status})")
+            location = driver.CUmemLocation()
+            location.type, location.id = place, int(device)
+            if status := driver.cuMemAdvise(self.host.ctypes.data, self.host.nbytes, wish, location)[0]:
+                raise OSError(f"CUDA would not map host memory: {status!r}")
 
     def take(self, num_words: int) -> slice:
         if self._end + num_words > _RING_WORDS:

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import tempfile
 from collections.abc import Mapping
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -47,5 +48,5 @@ def random_served_model(shape: str) -> ServedModel:
     config = SHAPES[shape]
     with tempfile.TemporaryDirectory() as name:
         save_tokenizer(Path(name), config.get("text_config", config)["vocab_size"])
-        Path(name, "config.json").write_text(json.dumps(config))
+        Path(name, "config.json").write_text(json.dumps(config | {"transformers_version": version("transformers")}))
         return load_served_model(Path(name), shape, {})

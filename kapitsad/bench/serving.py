@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> NoReturn:
-    settings = dataclasses.replace(load_settings(args), log_level="warning", log_file=None)
+    settings = dataclasses.replace(load_settings(args), log_level="error", log_file=None)
     logs.configure(settings)
     claim_process(settings.wire)
     with closing(Crowd()) as crowd, closing(Crowd()) as latecomer:
@@ -89,12 +89,12 @@ async def _bench(settings: Settings, args: argparse.Namespace, crowd: Crowd, lat
 
 async def _cycle_ms(crowd: Crowd, server: Server, count: int, args: argparse.Namespace) -> str:
     """The median client of the median repeat, after one repeat that compiles, and half the repeats' range."""
-    print(f"{server.name}: {count} at once", file=sys.stderr)
     medians_ms = []
     for _ in range(1 + args.repeats):
         samples = await _ask(crowd, server, [_PROMPT_TOKENS] * count, args.max_tokens)
         cycles_ms = [1e3 * (s.total_s - s.first_token_s) / max(s.cycles["cycles"], 1) for s in samples if s.cycles]
         medians_ms.append(statistics.median(cycles_ms))
+    print(f"{server.name}, {count} at once:", *(f"{ms:.1f}" for ms in medians_ms[1:]), file=sys.stderr)
     return f"{statistics.median(medians_ms[1:]):.1f} ±{(max(medians_ms[1:]) - min(medians_ms[1:])) / 2:.1f}"
 
 

@@ -50,23 +50,23 @@ class _Entry:
 
 class Verdicts:
     def __init__(self, state_folder: Path | None) -> None:
-        self._folder = state_folder
+        self.folder = state_folder
 
     def get(self, name: str, shape: object, check: Callable[[], Verdict]) -> Verdict:
         """The kept verdict, or else `check`'s. `shape` is whatever else the outcome depends on."""
         backend = prepare()
         facts = repr((name, shape, backend.chip, backend.mlx_version, _source_digest()))
-        key, entries = hashlib.sha256(facts.encode()).hexdigest()[:16], _read(self._folder)
+        key, entries = hashlib.sha256(facts.encode()).hexdigest()[:16], _read(self.folder)
         entry = entries.pop(key, _Entry(name, Verdict(False, "its check has not finished"), is_final=False))
         if entry.is_running:
             entry = _after_death(entry)
         is_skipped = any(own.name == name and own.skipped_by == _START_ID for own in (*entries.values(), entry))
         if not entry.is_final and not is_skipped:
-            _write(self._folder, entries | {key: replace(entry, is_running=True)})
+            _write(self.folder, entries | {key: replace(entry, is_running=True)})
             entry = _checked(name, check)
         elif not entry.is_final and entry.skipped_by != _START_ID:
             entry = replace(entry, verdict=Verdict(False, "an earlier start ended during its check at another shape"))
-        _write(self._folder, entries | {key: entry})
+        _write(self.folder, entries | {key: entry})
         _log.info("%s is %s: %s", name, "on" if entry.verdict.is_used else "off", entry.verdict.reason)
         return entry.verdict
 

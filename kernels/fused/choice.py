@@ -8,7 +8,7 @@ import numpy as np
 
 from kapitsad.kernels import transfer
 from kapitsad.kernels.backend import is_on_gpu
-from kapitsad.kernels.fused import attention, product, recurrence, shortlist, trials
+from kapitsad.kernels.fused import attention, cuda, product, recurrence, shortlist, trials
 from kapitsad.kernels.fused.checks import Disagreement, Verdict, Verdicts
 from kapitsad.kernels.fused.mixers import LONG_CONTEXT_TOKENS, AttentionTuning, FusedMixers
 from kapitsad.kernels.fused.trials import Work, compare, noise, verdict
@@ -40,6 +40,7 @@ def can_fuse() -> bool:
 def choose_kernels(parts: Parts, verdicts: Verdicts) -> tuple[Mixers, Choices]:
     """The products that win are put into `parts`."""
     if mx.cuda.is_available():
+        cuda.keep_in(verdicts.folder)
         is_mapped = verdicts.get("mapped memory", (), _check_transfers).is_used
         transfer.use_mapped_memory(is_mapped)
     mixers, attention_blocks = _choose_mixers(parts, verdicts)

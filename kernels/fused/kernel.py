@@ -7,7 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from kapitsad.kernels.fused import preludes
+from kapitsad.kernels.fused import cuda, preludes
 
 Output = tuple[Sequence[int], mx.Dtype]
 """A shape and a type."""
@@ -51,8 +51,7 @@ class Kernel:
 def build(name: str, inputs: list[str], outputs: list[str], source: str, num_threads: int) -> Any:
     if mx.metal.is_available():
         return mx.fast.metal_kernel(name, inputs, outputs, preludes.METAL_INDICES + source, _squeeze(preludes.METAL))
-    prelude = _squeeze(preludes.CUDA + preludes.CUDA_BOUNDS.format(num_threads=num_threads))
-    return mx.fast.cuda_kernel(name, inputs, outputs, preludes.CUDA_INDICES + source, prelude)
+    return cuda.build(name, inputs, outputs, source, num_threads)
 
 
 def ceil_div(total: int, size: int) -> int:

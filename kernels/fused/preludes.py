@@ -125,6 +125,8 @@ def _cuda_half(scalar: str, vector: str, name: str, offset: str) -> str:
 
 CUDA = (
     """
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
 typedef unsigned int uint;
 #define FUNCTION __device__ __forceinline__
 #define DEVICE
@@ -181,8 +183,3 @@ FUNCTION void multiply(
     + _cuda_half("__half", "__half2", "f16", "0x64006400")
 )
 CUDA_INDICES = "const int thread_id = threadIdx.x, block_x = blockIdx.x, block_y = blockIdx.y, block_z = blockIdx.z;\n"
-# MLX writes the signature. Without a bound in it, the compiler may use more registers than a large block can have.
-CUDA_BOUNDS = """
-#undef __global__
-#define __global__ __attribute__((global)) __launch_bounds__({num_threads})
-"""

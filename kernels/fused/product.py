@@ -11,8 +11,8 @@ from kapitsad.kernels.layers.linear import Norm, Projection, Quantized
 
 _PLAIN, _ADD, _SWIGLU, _FLOAT32 = range(4)
 
-# A block makes BANDS × TILES × 16 outputs for ROW_TILES × 8 rows. Each band has WARPS warps, which share out the inputs
-# 128 at a time. The order of a sum is free, so a lane takes 32 consecutive inputs: one load of weights, with one scale.
+# A block makes TILES × 16 outputs for ROW_TILES × 8 rows, and its warps share out the inputs, 128 at a time. The order
+# of a sum is free, so a lane takes 32 consecutive inputs, which are one load of weights and have one scale.
 # A norm's weights scale the inputs as they are loaded, and its root mean square divides the sums at the end.
 _BODY = """
 const int num_rows = x_shape[0], size = x_shape[1], height = weight_shape[0];
@@ -20,7 +20,7 @@ const int kind = options_shape[0] - 1;
 const bool is_gated = kind == SWIGLU, has_norm = options_shape[1] == 2;
 const int width = is_gated ? height / 2 : height;
 const int row = tile_row(lane), quarter = tile_quarter(lane), first_row = block_x * ROW_TILES * 8;
-const int share = warp % WARPS, first_tile = (block_y * BANDS + warp / WARPS) * TILES;
+const int first_tile = block_y * TILES;
 
 // When gated, a tile's lower half holds the values whose gates are in its upper half.
 uint lines[TILES * 2];
@@ -36,8 +36,9 @@ T next_scale[TILES * 2], next_bias[TILES * 2];
   next_words[i] = ((const DEVICE Pack<uint, 4>*)weight)[at]; \\
   next_scale[i] = scales[at / (GROUP / 32)]; \\
   next_bias[i] = biases[at / (GROUP / 32)]; } }
-FETCH(share * 128)
-for (int start = share * 128; start < size; start += WARPS * 128) {
+#define EACH_ROW UNROLL for (int r = 0; r < ROW_TILES; r++) UNROLL for (int i = 0; i < INPUT_ROWS; i++)
+FETCH(warp * 128)
+for (int start = warp * 128; start < size; start += WARPS * 128) {
   // Past the last input, a lane reads the last ones again and weighs them by zero.
   const bool has_weights = start + quarter * 32 < size, has_inputs = start + input_column(lane) < size;
   const int column = least(start + input_column(lane), size - 32);
@@ -49,28 +50,23 @@ for (int start = share * 128; start < size; start += WARPS * 128) {
     bias[i] = has_weights ? next_bias[i] : T(0.0f);
   }
   FETCH(start + WARPS * 128)
-  Pack<Pair<T>, 4> inputs[4][ROW_TILES][INPUT_ROWS];
   UNROLL for (int word = 0; word < 4; word++) {
-    if (word % AHEAD == 0) {
-      UNROLL for (int w = word; w < word + AHEAD; w++) UNROLL for (int i = 0; i < ROW_TILES * INPUT_ROWS; i++) {
-        int own_row = least(first_row + i / INPUT_ROWS * 8 + input_row(lane) + i % INPUT_ROWS, num_rows - 1);
-        const DEVICE T* from = x + own_row * size + column + w * 8;
-        inputs[w][i / INPUT_ROWS][i % INPUT_ROWS] = *(const DEVICE Pack<Pair<T>, 4>*)from;
-      }
-      if (has_norm) {
-        UNROLL for (int w = word; w < word + AHEAD; w++) {
-          const Pack<Pair<T>, 4> gains = *(const DEVICE Pack<Pair<T>, 4>*)(other + column + w * 8);
-          UNROLL for (int i = 0; i < ROW_TILES * INPUT_ROWS; i++) {
-            float total = 0;
-            UNROLL for (int p = 0; p < 4; p++) {
-              const Pair<T> own = inputs[w][i / INPUT_ROWS][i % INPUT_ROWS].at[p];
-              total += float(own.x) * float(own.x);
-              total += float(own.y) * float(own.y);
-              inputs[w][i / INPUT_ROWS][i % INPUT_ROWS].at[p] = times(own, gains.at[p]);
-            }
-            if (has_inputs) squares[i / INPUT_ROWS][i % INPUT_ROWS] += total;
-          }
+    Pack<Pair<T>, 4> inputs[ROW_TILES][INPUT_ROWS];
+    EACH_ROW {
+      const int own_row = least(first_row + r * 8 + input_row(lane) + i, num_rows - 1);
+      inputs[r][i] = *(const DEVICE Pack<Pair<T>, 4>*)(x + own_row * size + column + word * 8);
+    }
+    if (has_norm) {
+      const Pack<Pair<T>, 4> gains = *(const DEVICE Pack<Pair<T>, 4>*)(other + column + word * 8);
+      EACH_ROW {
+        float total = 0;
+        UNROLL for (int p = 0; p < 4; p++) {
+          const Pair<T> own = inputs[r][i].at[p];
+          total += float(own.x) * float(own.x);
+          total += float(own.y) * float(own.y);
+          inputs[r][i].at[p] = times(own, gains.at[p]);
         }
+        if (has_inputs) squares[r][i] += total;
       }
     }
     UNROLL for (int byte = 0; byte < 4; byte += 2) {
@@ -80,8 +76,8 @@ for (int start = share * 128; start < size; start += WARPS * 128) {
         auto a2 = dequantize(words[i].at[word], byte + 1, scale[i], bias[i]);
         auto a3 = dequantize(words[i + 1].at[word], byte + 1, scale[i + 1], bias[i + 1]);
         UNROLL for (int r = 0; r < ROW_TILES; r++) {
-          auto b0 = as_right(inputs[word][r][0].at[byte], inputs[word][r][INPUT_ROWS - 1].at[byte], lane);
-          auto b1 = as_right(inputs[word][r][0].at[byte + 1], inputs[word][r][INPUT_ROWS - 1].at[byte + 1], lane);
+          auto b0 = as_right(inputs[r][0].at[byte], inputs[r][INPUT_ROWS - 1].at[byte], lane);
+          auto b1 = as_right(inputs[r][0].at[byte + 1], inputs[r][INPUT_ROWS - 1].at[byte + 1], lane);
           multiply(sums[r][i / 2], a0, a1, a2, a3, b0, b1);
         }
       }
@@ -90,22 +86,22 @@ for (int start = share * 128; start < size; start += WARPS * 128) {
 }
 
 // Each warp's sums for 8 rows, and in the column after them its squares.
-SHARED float shares[BANDS * WARPS][8][TILES * 16 + 4];
+SHARED float shares[WARPS][8][TILES * 16 + 4];
 const int num_outputs = TILES * (is_gated ? 8 : 16);
 UNROLL for (int r = 0; r < ROW_TILES; r++) {
   if (r > 0) BARRIER();
   UNROLL for (int i = 0; i < TILES * 4; i++) shares[warp][quarter * 2 + i % 2][i / 2 * 8 + row] = sums[r][i / 4][i % 4];
   UNROLL for (int i = 0; i < INPUT_ROWS; i++) shares[warp][input_row(lane) + i][TILES * 16] = row_total(squares[r][i]);
   BARRIER();
-  for (int item = share * 32 + lane; item < 8 * num_outputs; item += WARPS * 32) {
+  for (int item = thread_id; item < 8 * num_outputs; item += WARPS * 32) {
     int line = item / num_outputs, local = item % num_outputs, column = is_gated ? local / 8 * 16 + local % 8 : local;
-    int own_row = first_row + r * 8 + line, output = first_tile / TILES * num_outputs + local;
+    int own_row = first_row + r * 8 + line, output = block_y * num_outputs + local;
     if (own_row >= num_rows || output >= width) continue;
     float total = 0, gated = 0, square = 0;
     UNROLL for (int w = 0; w < WARPS; w++) {
-      total += shares[warp - share + w][line][column];
-      square += shares[warp - share + w][line][TILES * 16];
-      if (is_gated) gated += shares[warp - share + w][line][column + 8];
+      total += shares[w][line][column];
+      square += shares[w][line][TILES * 16];
+      if (is_gated) gated += shares[w][line][column + 8];
     }
     const float factor = has_norm ? inverse_root(square / size + options[0]) : 1.0f;
     total *= factor;
@@ -122,7 +118,6 @@ class _Layout(NamedTuple):
     row_tiles: int
     tiles: int
     warps: int
-    bands: int = 1
 
 
 def supports(projection: object) -> TypeGuard[Quantized]:
@@ -171,7 +166,7 @@ class FusedProduct(Projection):
         return _kernel(own.group_size, layout)(
             [x.reshape(num_rows, -1), own.weight, own.scales, own.biases, other, _options(ending, norm and norm.eps)],
             [((*x.shape[:-1], width), x.dtype)],
-            (ceil_div(num_rows, 8 * layout.row_tiles), ceil_div(height, 16 * layout.tiles * layout.bands), 1),
+            (ceil_div(num_rows, 8 * layout.row_tiles), ceil_div(height, 16 * layout.tiles), 1),
         )[0]
 
 
@@ -182,12 +177,14 @@ def fused(projection: Projection, chosen_rows: frozenset[int]) -> Projection:
 def _layout(height: int, num_rows: int) -> _Layout:
     """More tiles read the rows less often, but a short matrix then leaves cores idle.
 
-    The warps depend on the matrix alone, so that a row's sum is the same at every width.
+    Up to 64 rows the warps depend on the matrix alone, so that a row's sum is the same at every width.
     """
-    row_tiles, warps = min(power_of_two(ceil_div(num_rows, 8)), 4), 4 if height > 8192 else 8
-    if row_tiles == 4 and height > 4096:
-        return _Layout(row_tiles, 4, warps)
-    return _Layout(row_tiles, 1 if row_tiles == 1 and height <= 8192 else 2, warps)
+    row_tiles, is_tall = min(power_of_two(ceil_div(num_rows, 8)), 4), height > 8192
+    if num_rows > 64:
+        return _Layout(row_tiles, 4 if height > 4096 else 2, 4)
+    if is_tall:
+        return _Layout(row_tiles, 2, 4)
+    return _Layout(row_tiles, 1 if row_tiles == 1 else 4 if row_tiles == 4 and height > 4096 else 2, 8)
 
 
 @functools.cache
@@ -201,7 +198,6 @@ def _options(ending: int, norm_eps: float | None) -> mx.array:
 @functools.cache
 def _kernel(group_size: int, layout: _Layout) -> Kernel:
     constants = {name.upper(): value for name, value in layout._asdict().items()}
-    constants |= {"AHEAD": max(4 // layout.row_tiles, 1)}  # how many words' inputs are loaded together
     constants |= {"GROUP": group_size, "ADD": _ADD, "SWIGLU": _SWIGLU, "FLOAT32": _FLOAT32}
     inputs = "x weight scales biases other options"
-    return Kernel("product", inputs, "out", _BODY, constants, 32 * layout.warps * layout.bands)
+    return Kernel("product", inputs, "out", _BODY, constants, 32 * layout.warps)
