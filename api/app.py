@@ -1,10 +1,9 @@
 """The routes, and the path that every generating request takes through them."""
 
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import UTC, datetime
 
-import anyio.to_thread
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -15,31 +14,36 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from kapitsad.api.config import ApiConfig
 from kapitsad.api.errors import ApiError
 from kapitsad.api.fields import Fields, Json, parse_body
-from kapitsad.api.generation import Generation, overloaded, unavailable
-from kapitsad.api.grammar.matcher import GrammarCompiler
+from kapitsad.api.generation import Generation, unavailable
+from kapitsad.api.grammar.constraints import Grammars
 from kapitsad.api.http.access import Access
-from kapitsad.api.http.transport import StreamedReply, as_api_error, read_body, whole_reply
+from kapitsad.api.http.long_json import json_response
+from kapitsad.api.http.preparation import Preparation
+from kapitsad.api.http.refusals import RequestLog
+from kapitsad.api.http.transport import StreamedReply, as_api_error, read_body, while_connected, whole_reply
 from kapitsad.api.job import Planner
 from kapitsad.api.model import ServedModel
-from kapitsad.api.protocols import chat, completions, infill, messages, responses
+from kapitsad.api.protocols import chat, completions, infill, messages, responses, responses_stored
 from kapitsad.api.protocols.writer import Writer
+from kapitsad.api.remarks import Remarks
+from kapitsad.api.store import ResponseStore
 from kapitsad.scheduler.request import Generator
 
 Accept = Callable[[Fields, Planner], Writer | Json]
 """Reads a body, and gives either the writer of a job or the whole answer."""
+Endpoint = Callable[[Request], Awaitable[Response]]
 
 _POSTS: dict[str, tuple[str, Accept]] = {
     "/v1/chat/completions": ("chat", chat.accept),
     "/v1/completions": ("completions", completions.accept),
     "/v1/responses": ("responses", responses.accept),
+    "/v1/responses/input_tokens": ("count_tokens", responses.count_tokens),
     "/v1/messages": ("messages", messages.accept),
     "/v1/messages/count_tokens": ("count_tokens", messages.count_tokens),
     "/infill": ("infill", infill.accept),
 }
 _LABELS = {path: label for path, (label, _) in _POSTS.items()} | {"/v1/models": "models", "/health": "health"}
 _CLIENT_LEFT = 499
-_PREPARING_THREADS = 4
-_MAX_WAITING_TO_PREPARE = 1024
 
 
 def create_app(
@@ -48,55 +52,89 @@ def create_app(
     config: ApiConfig,
     extra_routes: Sequence[BaseRoute] = (),
     on_response: Callable[[str, int], None] | None = None,
+    store: ResponseStore | None = None,
 ) -> ASGIApp:
     """`on_response` is given the route's label, or "other", and the status, as each response starts."""
-    endpoints = _Endpoints(generator, model, config)
+    log = RequestLog()
+    endpoints = _Endpoints(generator, model, config, log, store or ResponseStore())
     routes = [
         *(Route(path, endpoints.post(accept), methods=["POST"]) for path, (_, accept) in _POSTS.items()),
+        Route("/v1/responses/{id}", endpoints.stored(responses_stored.get), methods=["GET"]),
+        Route("/v1/responses/{id}", endpoints.stored(responses_stored.delete), methods=["DELETE"]),
+        Route("/v1/responses/{id}/input_items", endpoints.stored(responses_stored.input_items), methods=["GET"]),
         Route("/v1/models", endpoints.models),
         Route("/v1/models/{name:path}", endpoints.model),
         Route("/health", endpoints.health),
         *extra_routes,
     ]
-    app = Access(Starlette(routes=routes, exception_handlers={HTTPException: _no_route}), config)
+    app = Access(Starlette(routes=routes, exception_handlers={HTTPException: endpoints.no_route}), config, log)
     return _counted(app, on_response) if on_response else app
 
 
 class _Endpoints:
-    def __init__(self, generator: Generator, model: ServedModel, config: ApiConfig) -> None:
+    def __init__(
+        self, generator: Generator, model: ServedModel, config: ApiConfig, log: RequestLog, store: ResponseStore
+    ) -> None:
         self._generator = generator
         self._model = model
         self._config = config
-        self._grammars = GrammarCompiler(model.vocabulary, generator.vocab_size, model.stop_tokens)
-        self._threads = anyio.CapacityLimiter(_PREPARING_THREADS)
+        self._log = log
+        self._store = store
+        self._grammars = Grammars(model, generator.vocab_size)
+        self._preparation = Preparation()
         self._started_s = int(time.time())
 
-    def post(self, accept: Accept) -> Callable[[Request], Awaitable[Response]]:
+    def post(self, accept: Accept) -> Endpoint:
+        return self._guarded(lambda request: self._answer(request, accept))
+
+    def stored(self, answer: Callable[[ResponseStore, str, Mapping[str, str]], object]) -> Endpoint:
+        return self._guarded(lambda r: json_response(answer(self._store, r.path_params["id"], r.query_params)))
+
+    def _guarded(self, answer: Endpoint) -> Endpoint:
         async def endpoint(request: Request) -> Response:
             try:
-                return await self._answer(request, accept)
+                return await answer(request)
             except ClientDisconnect:
                 return Response(status_code=_CLIENT_LEFT)
             except Exception as error:
-                return as_api_error(error).response(request.scope["path"])
+                response = self._log.refuse(request.scope, as_api_error(error))
+                # Its frames hold the body and all that was made of it, in a cycle that may not be collected for long.
+                error.__traceback__ = error.__context__ = None
+                return response
 
         return endpoint
 
     async def _answer(self, request: Request, accept: Accept) -> Response:
-        generator = self._generator
-        body = await read_body(request, self._config)
-        if generator.status != "ready":
-            raise unavailable(generator.status)
-        if self._threads.statistics().tasks_waiting >= _MAX_WAITING_TO_PREPARE:
-            raise overloaded()
-        planner = Planner(self._model, self._grammars, generator.vocab_size, generator.max_context_tokens)
-        writer = await anyio.to_thread.run_sync(lambda: accept(parse_body(body), planner), limiter=self._threads)
+        writer = await self._prepare(request, accept)
         if not isinstance(writer, Writer):
             return JSONResponse(writer)
-        generation = Generation(generator, writer.job, self._model.vocabulary)
+        generation = Generation(self._generator, writer.job, self._model.vocabulary)
         if writer.job.options.stream:
             return StreamedReply(generation, writer, self._config)
         return await whole_reply(request, generation, writer)
+
+    async def _prepare(self, request: Request, accept: Accept) -> Writer | Json:
+        generator, remarks = self._generator, Remarks()
+        body = await read_body(request, self._config)
+        if generator.status != "ready":
+            raise unavailable(generator.status)
+        sizes = generator.vocab_size, generator.max_context_tokens
+
+        def prepare(check: Callable[[], None]) -> Writer | Json:
+            planner = Planner(self._model, self._grammars, *sizes, self._store, remarks, check)
+            return accept(parse_body(body, remarks, check), planner)
+
+        writer = await while_connected(request.receive, self._preparation.run(len(body), prepare))
+        if isinstance(writer, Writer):
+            self._log.remark(request.scope, remarks.summary())
+        return writer
+
+    async def no_route(self, request: Request, error: Exception) -> Response:
+        assert isinstance(error, HTTPException)
+        refusal = ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path']}")
+        response = self._log.refuse(request.scope, refusal)
+        response.headers.update(error.headers or {})
+        return response
 
     async def health(self, request: Request) -> Response:
         status = self._generator.status
@@ -124,14 +162,6 @@ class _Endpoints:
             "created_at": datetime.fromtimestamp(self._started_s, UTC).isoformat(),
             "context_length": self._generator.max_context_tokens,
         }
-
-
-def _no_route(request: Request, error: Exception) -> Response:
-    assert isinstance(error, HTTPException)
-    path = request.scope["path"]
-    response = ApiError(error.status_code, f"{error.detail}: {request.method} {path}").response(path)
-    response.headers.update(error.headers or {})
-    return response
 
 
 def _counted(app: ASGIApp, on_response: Callable[[str, int], None]) -> ASGIApp:

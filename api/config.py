@@ -9,12 +9,26 @@ MAX_MESSAGES = 20_000
 MAX_TOOLS = 1024
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 1024
+MAX_STOP_REPEATS = 10_000
+"""The length of a stop pattern, times the least count of each of its repeats."""
+MAX_STOP_TOKENS = 1024
 MAX_CHOICES = 16
 MAX_TOP_LOGPROBS = 20
 MAX_SCHEMA_VALUES = 5000
 MAX_PATTERN_PROPERTIES = 32
 MAX_REFERENCE_DEPTH = 1000
 """The nesting depths of a schema's distinct references, summed."""
+MAX_GRAMMAR_CHARS = 2**20
+"""Of a regular expression, a grammar, or all the choices together."""
+MAX_TRIAL_S = 5.0
+"""Processor time for compiling one grammar and following it a little way."""
+MAX_GRAMMAR_BYTES = 160 * 2**20
+"""For a request's grammar, counted once for each choice."""
+MAX_FITTING_S = 20.0
+"""For finding out which of a request's keywords can be enforced. Those that are left then are dropped."""
+RESPONSE_STORE_BYTES = 64 * 2**20
+MAX_STORED_HISTORY_BYTES = 16 * 2**20
+"""Of the items behind one response, and of those that one request calls up."""
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,12 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503:
 
 
 class ApiError(Exception):
-    def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
+    def __init__(
+        self, status: int, message: str, *, param: str | None = None, code: str | None = None, quoting: str = ""
+    ) -> None:
+        """`quoting` is a library's account of the cause. It may quote the prompt, so only the client is told it."""
+        self.for_log = message
+        message = f"{message.removesuffix('.')}: {quoting.removesuffix('.')}." if quoting else message
         super().__init__(message)
         self.status = status
         self.message = message
@@ -45,8 +50,8 @@ class ApiError(Exception):
 
 
 class BadField(ApiError):
-    def __init__(self, param: str, problem: str) -> None:
-        super().__init__(400, f"'{param}' {problem}.", param=param, code="invalid_value")
+    def __init__(self, param: str, problem: str, *, quoting: str = "") -> None:
+        super().__init__(400, f"'{param}' {problem}.", param=param, code="invalid_value", quoting=quoting)
 
 
 class ContextOverflow(ApiError):

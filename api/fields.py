@@ -2,14 +2,17 @@
 
 import json
 import math
-from collections.abc import Collection
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeVar
 
 from kapitsad.api.config import MAX_JSON_MARKS, MAX_NESTING
 from kapitsad.api.errors import ApiError, BadField
+from kapitsad.api.remarks import Remarks
 
 Json = dict[str, Any]
 Default = TypeVar("Default")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class _Unusable(ValueError):
@@ -32,14 +35,14 @@ def load_json(text: str | bytes, *, strict: bool = True) -> Any:
 def _cleaned(value: Any, depth_left: int) -> Any:
     if isinstance(value, str):
         # JavaScript clients cut strings between the halves of a surrogate pair, and resend the half for ever.
-        return value if value.isascii() else value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        return value if value.isascii() else _SURROGATE.sub("\ufffd", value)
     if isinstance(value, float) and not math.isfinite(value):
         raise _Unusable("must be a finite number")
     if not isinstance(value, dict | list):
         return value
     if not depth_left:
         raise _Unusable(f"is nested more than {MAX_NESTING} levels deep")
-    if isinstance(value, dict):
+    if isinstance(value, dict) and not all(map(str.isascii, value)):
         value = {_cleaned(key, 0): item for key, item in value.items()}
     for key in value if isinstance(value, dict) else range(len(value)):
         try:
@@ -50,34 +53,60 @@ def _cleaned(value: Any, depth_left: int) -> Any:
     return value
 
 
-def parse_body(body: bytes) -> "Fields":
-    if len(body) > MAX_JSON_MARKS and sum(map(body.count, (b"[", b"{", b","))) > MAX_JSON_MARKS:
+def has_too_many_marks(texts: Sequence[bytes]) -> bool:
+    """Parsing holds the interpreter's lock and takes memory by the number of values, which these bound."""
+    if sum(map(len, texts)) <= MAX_JSON_MARKS:
+        return False
+    return sum(text.count(mark) for text in texts for mark in (b"[", b"{", b",")) > MAX_JSON_MARKS
+
+
+def check_marks(texts: Sequence[bytes]) -> None:
+    if has_too_many_marks(texts):
         message = f"The body has more than {MAX_JSON_MARKS} brackets, braces and commas."
         raise ApiError(413, message, code="request_too_large")
+
+
+def parse_body(body: bytes, remarks: Remarks, check: Callable[[], None]) -> "Fields":
+    check_marks([body])
     try:
         value = load_json(body)
     except _Unusable as error:
         raise BadField(error.path.removeprefix(".") or "body", str(error)) from None
     except ValueError as error:
         raise ApiError(400, f"The body cannot be read as JSON: {error}.") from None
+    check()
     if not isinstance(value, dict):
         raise ApiError(400, "The body must be a JSON object.")
-    return Fields(value)
+    return Fields(value, "", remarks).watched()
 
 
 class Fields:
-    """A JSON object. A null counts as absent, and fields that nobody asks for are ignored."""
+    """A JSON object. A null counts as absent."""
 
-    def __init__(self, values: Any, path: str = "") -> None:
+    __slots__ = ("_asked", "path", "remarks", "values")
+
+    def __init__(self, values: Any, path: str = "", remarks: Remarks | None = None) -> None:
         if not isinstance(values, dict):
             raise BadField(path, "must be an object")
         self.values: Json = values
         self.path = path
+        self.remarks = remarks or Remarks()
+        self._asked: set[str] | None = None
+
+    def watched(self) -> "Fields":
+        """Have the fields that nobody asks for named in the log."""
+        self._asked = self.remarks.watch(self.values, self.path)
+        return self
+
+    def watched_child(self, name: str) -> "Fields":
+        return self.child(name).watched()
 
     def __contains__(self, name: str) -> bool:
         return self.get(name) is not None
 
     def get(self, name: str) -> Any:
+        if self._asked is not None:
+            self._asked.add(name)
         return self.values.get(name)
 
     def path_of(self, name: str) -> str:
@@ -134,7 +163,7 @@ class Fields:
 
     def child(self, name: str) -> "Fields":
         """The object under `name`, which is empty if absent."""
-        return Fields(self.values[name] if name in self else {}, self.path_of(name))
+        return Fields(self.values[name] if name in self else {}, self.path_of(name), self.remarks)
 
     def array(self, name: str, max_items: float = math.inf) -> list[Any]:
         value = self.values[name] if name in self else []
@@ -144,6 +173,7 @@ class Fields:
             raise self.bad(name, f"must have at most {max_items} items")
         return value
 
-    def children(self, name: str, max_items: float = math.inf) -> list["Fields"]:
-        path = self.path_of(name)
-        return [Fields(item, f"{path}[{index}]") for index, item in enumerate(self.array(name, max_items))]
+    def children(self, name: str, max_items: float = math.inf) -> Iterator["Fields"]:
+        """Made one at a time, since an array may have a million."""
+        path, items = self.path_of(name), self.array(name, max_items)
+        return (Fields(item, f"{path}[{index}]", self.remarks) for index, item in enumerate(items))

@@ -29,8 +29,8 @@ class _Choice:
     def __init__(self, job: Job, reply: Reply, vocabulary: Vocabulary) -> None:
         self.reply = reply
         self._budget_ms = job.options.line_budget_ms
-        self._detokenizer = Detokenizer(vocabulary, starts_text=job.starts_text)
-        self._parser = ReplyParser(job.form, job.options.stop_strings)
+        self._detokenizer = Detokenizer(vocabulary, starts_text=job.starts_text, hidden=job.hidden_tokens)
+        self._parser = ReplyParser(job.form, job.options.stops)
         self._tokens = 0
         self._reasoning_tokens = 0
         self._first_token_s: float | None = None

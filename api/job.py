@@ -2,21 +2,24 @@
 
 import hashlib
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from kapitsad.api.errors import ApiError, BadField, ContextOverflow
-from kapitsad.api.grammar.lark import ReplyGrammar, json_rule
-from kapitsad.api.grammar.matcher import GrammarCompiler, GrammarConstraint, GrammarError
+from kapitsad.api.grammar.constraints import Grammars
+from kapitsad.api.grammar.matcher import GrammarConstraint
 from kapitsad.api.model import ServedModel
-from kapitsad.api.options import Options, OptionsReader
-from kapitsad.api.prompt.conversation import Conversation, Tool
+from kapitsad.api.options import BAN_BIAS, Options, OptionsReader
+from kapitsad.api.prompt.answers import Answer, AnswerSchema
+from kapitsad.api.prompt.conversation import Conversation
 from kapitsad.api.prompt.template import ChatTemplate, Prompt
+from kapitsad.api.prompt.windows import Room
+from kapitsad.api.remarks import Remarks
 from kapitsad.api.reply.parser import ReplyForm
+from kapitsad.api.store import ResponseStore
 from kapitsad.scheduler.request import Request
 
-_BAN_BIAS = -1e4
+_COUNTED_TOKENS = 2**21
 
 
 def new_id(prefix: str) -> str:
@@ -32,14 +35,26 @@ class Job:
     form: ReplyForm = field(default_factory=ReplyForm)
     starts_text: bool = False
     """The reply is a text of its own, and does not continue the prompt's."""
+    hidden_tokens: frozenset[int] = frozenset()
+    """Those that are counted but are not text: the model's stop tokens, when it is to write past them."""
 
 
 @dataclass(frozen=True)
 class Planner:
+    """Serves one request."""
+
     model: ServedModel
-    grammars: GrammarCompiler
+    grammars: Grammars
     vocab_size: int
     context_tokens: int
+    store: ResponseStore = field(default_factory=ResponseStore)
+    remarks: Remarks = field(default_factory=Remarks)
+    check: Callable[[], None] = lambda: None
+    """Raises if the client has left."""
+
+    @property
+    def room(self) -> Room:
+        return Room(self.context_tokens, self.check)
 
     @property
     def reader(self) -> OptionsReader:
@@ -47,12 +62,15 @@ class Planner:
 
     # Raw text
 
-    def text_prompt(self, text: str) -> list[int]:
-        tokens: list[int] = self.model.vocabulary.encode(text, self.context_tokens, add_bos=True).ids
-        return tokens
+    def text_prompt(self, text: str, *, add_bos: bool = True) -> list[int]:
+        return self.model.vocabulary.encode(text, self.room, add_bos=add_bos).ids
 
-    def raw_job(self, id_prefix: str, prompts: Sequence[Sequence[int]], options: Options) -> Job:
-        job_id, fim = new_id(id_prefix), self.model.fim
+    def raw_job(
+        self, id_prefix: str, prompts: Sequence[Sequence[int]], options: Options, answer: Answer | None = None
+    ) -> Job:
+        job_id, fim, constraint = new_id(id_prefix), self.model.fim, None
+        if answer:
+            _, constraint = self._constrain(ReplyForm(), answer, False, len(prompts) * options.choices)
         requests: list[Request] = []
         for tokens in prompts:
             prompt, stop_tokens = Prompt(tokens), self.model.stop_tokens
@@ -61,8 +79,8 @@ class Planner:
                 context_end = tokens.index(fim.prefix_token)
                 prompt = Prompt(tokens, [context_end] if context_end > 1 else [])
                 stop_tokens |= fim.stop_tokens
-            requests += self._requests(job_id, len(requests), prompt, options, stop_tokens, None)
-        return Job(job_id, requests, options)
+            requests += self._requests(job_id, len(requests), prompt, options, stop_tokens, constraint)
+        return Job(job_id, requests, options, hidden_tokens=self.model.stop_tokens)
 
     # Chat
 
@@ -72,10 +90,16 @@ class Planner:
             raise ApiError(400, f"{self.model.name} has no chat template. Use /v1/completions.")
         return self.model.template
 
-    def chat_prompt(self, conversation: Conversation) -> Prompt:
+    def chat_prompt(self, conversation: Conversation, room: Room) -> Prompt:
         if conversation.tool_choice.mode == "none" and self._call_token is None:
             conversation = replace(conversation, tools=())
-        return self._template.render(conversation, self.context_tokens)
+        return self._template.render(conversation, room)
+
+    def count_tokens(self, conversation: Conversation) -> int:
+        try:
+            return len(self.chat_prompt(conversation, replace(self.room, counted_tokens=_COUNTED_TOKENS)).tokens)
+        except ContextOverflow as overflow:
+            return overflow.prompt_tokens
 
     @property
     def _call_token(self) -> int | None:
@@ -85,46 +109,28 @@ class Planner:
     def chat_job(self, id_prefix: str, conversation: Conversation, options: Options) -> Job:
         template, choice = self._template, conversation.tool_choice
         tools = conversation.callable_tools()
-        prompt = self.chat_prompt(conversation)
+        prompt, answer, constraint = self.chat_prompt(conversation, self.room), conversation.answer, None
         form = ReplyForm(template.think, prompt.thinking, tools, template.call_style, choice.parallel)
-        constraint = None
-        limited = choice.mode == "required" or choice.names is not None or any(tool.strict for tool in tools)
-        if conversation.answer_schema or (tools and limited):
-            form, constraint = self._constrain(form, conversation)
+        form = replace(form, continues=prompt.continues)
+        if isinstance(answer, AnswerSchema) and conversation.answer_start:
+            raise BadField(answer.path, "cannot be used when the last message is the assistant's")
+        must_call = bool(tools) and choice.mode == "required"
+        is_limited = len(tools) < len(conversation.tools) or choice.names is not None
+        if answer or must_call or (tools and is_limited) or any(tool.strict for tool in tools):
+            form, constraint = self._constrain(form, answer, must_call, options.choices)
         elif conversation.tools and not tools and self._call_token is not None:
-            logit_bias = {**options.sampling.logit_bias, self._call_token: _BAN_BIAS}
+            logit_bias = {**options.sampling.logit_bias, self._call_token: BAN_BIAS}
             options = replace(options, sampling=replace(options.sampling, logit_bias=logit_bias))
         job_id = new_id(id_prefix)
         requests = self._requests(job_id, 0, prompt, options, self.model.stop_tokens, constraint)
-        return Job(job_id, requests, options, form, starts_text=not conversation.answer_start)
+        return Job(job_id, requests, options, form, not prompt.continues, self.model.stop_tokens)
 
-    def _constrain(self, form: ReplyForm, conversation: Conversation) -> tuple[ReplyForm, GrammarConstraint]:
-        answer = conversation.answer_schema
-        must_call = bool(form.tools) and conversation.tool_choice.mode == "required"
-        if answer and conversation.answer_start:
-            raise BadField(answer.path, "cannot be used when the last message is the assistant's")
-        lenient = frozenset(tool.name for tool in form.tools if not tool.strict)
-        tools = [replace(tool, strict=tool.strict or must_call) for tool in form.tools]
-        form = replace(form, tools=tools, under_grammar=True, json_answer=answer is not None and not must_call)
-
-        schema = answer.schema if answer else None
-
-        def compile_for(tools: Sequence[Tool]) -> GrammarConstraint:
-            grammar = ReplyGrammar(self.model.vocabulary, replace(form, tools=tools))
-            return self.grammars.compile(grammar.lark(schema, must_call=must_call, lenient_tools=lenient))
-
-        if answer:
-            # Alone, since behind free reasoning a schema that nothing satisfies would fail only when it is reached.
-            with _blaming(answer.path):
-                self.grammars.compile(f"start: {json_rule(answer.schema)}")
-        with _blaming("tools"):
-            try:
-                return form, compile_for(tools)
-            except GrammarError:
-                for tool in tools:
-                    with _blaming(tool.path):
-                        compile_for([tool])
-                raise
+    def _constrain(
+        self, form: ReplyForm, answer: Answer | None, must_call: bool, choices: int
+    ) -> tuple[ReplyForm, GrammarConstraint]:
+        return self.grammars.constrain(
+            form, answer, must_call=must_call, choices=choices, remarks=self.remarks, check=self.check
+        )
 
     def _requests(
         self,
@@ -140,27 +146,23 @@ class Planner:
             raise ContextOverflow(len(prompt.tokens), self.context_tokens)
         if (highest := max(prompt.tokens)) >= self.vocab_size:
             raise ApiError(400, f"The prompt holds token {highest}, which the tokenizer has but the model lacks.")
+        if options.ignores_eos and constraint:
+            self.remarks.ignored("ignore_eos")  # a finished grammar allows nothing else
+        elif options.ignores_eos:
+            stop_tokens = frozenset()
         return [
             Request(
                 id=f"{job_id}-{index}" if (index := first_index + choice) else job_id,
                 prompt=prompt.tokens,
                 max_tokens=room if options.max_tokens is None else min(options.max_tokens, room),
                 sampling=replace(options.sampling, seed=_choice_seed(options.sampling.seed, choice)),
-                stop_tokens=stop_tokens,
-                constraint=constraint.copy() if constraint and choice else constraint,
+                stop_tokens=stop_tokens | options.stop_tokens,
+                constraint=constraint.copy() if constraint and index else constraint,
                 boundaries=prompt.boundaries,
                 trace=options.trace,
             )
             for choice in range(options.choices)
         ]
-
-
-@contextmanager
-def _blaming(path: str) -> Iterator[None]:
-    try:
-        yield
-    except GrammarError as error:
-        raise BadField(path, f"cannot be compiled: {error}") from None
 
 
 def _choice_seed(seed: int | None, choice: int) -> int | None:

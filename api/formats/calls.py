@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kapitsad.api.fields import load_json
-from kapitsad.api.formats.parameters import Parameter, required
-from kapitsad.api.prompt.conversation import Tool, decode_arguments
-from kapitsad.api.prompt.template import CallStyle, tool_definition
+from kapitsad.api.formats.parameters import Parameter, properties, required
+from kapitsad.api.prompt.conversation import Tool, decode_arguments, tool_definition
+from kapitsad.api.prompt.template import CallStyle
 from kapitsad.api.reply.pieces import Arguments, CallEnd, CallStart, Content, Text
 from kapitsad.api.reply.scanner import Scanner, Step
 
@@ -76,13 +76,22 @@ class CallParser:
                 self._emit(Arguments("}"))
                 yield from self._close()
                 return True
-            key, marker = yield from scanner.collect(">")
-            if marker is None:
+            key = yield from self._xml_key(tool)
+            if key is None:
                 return True
             self._emit(Arguments(f"{separator}{_dumps(key)}: "))
             separator = ", "
             owed.discard(key)
             yield from self._xml_value(key, tool, owed)
+
+    def _xml_key(self, tool: Tool | None) -> Step[str | None]:
+        """A key ends at the first ">", unless the tool has one that holds that character. None if it is cut off."""
+        known = [*properties(tool.parameters), *required(tool.parameters)] if tool else []
+        for name in sorted((name for name in known if ">" in name), key=len, reverse=True):
+            if (yield from self._scanner.accept(f"{name}>")):
+                return name
+        key, marker = yield from self._scanner.collect(">")
+        return key if marker else None
 
     def _xml_value(self, key: str, tool: Tool | None, owed: set[str]) -> Step[None]:
         parameter = Parameter.of(key, tool.parameters if tool else {})
@@ -94,11 +103,15 @@ class CallParser:
             if (yield from self._xml_text(lambda text: self._emit(Arguments(_dumps(text)[1:-1])), owed)):
                 self._emit(Arguments('"'))
             return
+        if quoted:  # the grammar writes JSON on one line, whose strings may hold any tag
+            raw, end = yield from self._scanner.collect(f"\n{PARAMETER_END}")
+            if end:
+                self._emit(Arguments(raw.strip()))
+            return
         # Held back: only the whole value shows whether it is of its type, or must fall back to a string.
         parts: list[str] = []
         if (yield from self._xml_text(parts.append, owed)):
-            raw = "".join(parts)
-            self._emit(Arguments(raw.strip() if quoted and _is_json(raw) else _dumps(parameter.convert(raw))))
+            self._emit(Arguments(_dumps(parameter.convert("".join(parts)))))
 
     def _xml_text(self, sink: Callable[[str], None], owed: set[str]) -> Step[bool]:
         """Pass on a value without its framing newline. False if it is cut off.
@@ -206,11 +219,3 @@ def read_offered_call(text: str, style: CallStyle, tools: Sequence[Tool]) -> lis
     names = {piece.name for piece in pieces if isinstance(piece, CallStart)}
     is_whole = pieces[-1:] == [CallEnd()] and not scanner.buffer.strip()
     return pieces if is_whole and names <= {tool.name for tool in tools} else []
-
-
-def _is_json(text: str) -> bool:
-    try:
-        load_json(text)
-    except ValueError:
-        return False
-    return True

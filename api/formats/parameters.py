@@ -60,7 +60,9 @@ class Parameter:
         for _ in range(_MAX_ALTERNATIVES):
             if not alternatives:
                 break
-            schema = resolved(alternatives.pop(), root)
+            if (alternative := alternatives.pop()) is False:
+                continue
+            schema = resolved(alternative, root)
             has_rules = has_rules or any(rule in schema for rule in _STRING_RULES)
             listed = [schema["const"]] if "const" in schema else schema.get("enum")
             branches = [b for key in ("anyOf", "oneOf", "allOf") for b in _as_list(schema.get(key))]
@@ -76,6 +78,11 @@ class Parameter:
             else:
                 unlisted = True
                 types.update(kind for kind in _as_list(schema.get("type")) if isinstance(kind, str))
+        has_rules = has_rules or bool(alternatives)
+        # The parser would end a bare value at a tag inside it.
+        has_rules = has_rules or any(
+            isinstance(value, str) and "parameter" in value and "<" in value for value in literals
+        )
         return cls(frozenset(types), None if unlisted else tuple(literals), has_rules)
 
     @property

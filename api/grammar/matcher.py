@@ -2,10 +2,9 @@
 
 import re
 import textwrap
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,37 +12,79 @@ from kapitsad.api.prompt.vocabulary import Vocabulary
 from kapitsad.kernels.plan import Ints
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLMatcher
+
+LIMITS: dict[str, Any] = {
+    # llguidance's own limits would end a reply midway at 500 optional properties, or at a multiple of 86,400.
+    "max_items_in_row": 30_000,
+    "step_max_items": 2_000_000,
+    "initial_lexer_fuel": 5_000_000,
+    "step_lexer_fuel": 5_000_000,
+    "verbose_errors": False,  # the verbose ones quote the reply, and would reach the log
+}
+UNSATISFIABLE = "no text can satisfy it"
+_SEPARATOR = "\x02"
 
 
 class GrammarError(Exception):
     pass
 
 
+def explain(error: str) -> str:
+    """llguidance's error without its backtrace, or the excerpt of a grammar that the client has never seen."""
+    if error.startswith("NoExtension"):
+        return UNSATISFIABLE
+    noise = r"(?s)^at \d+\(\d+\): |\n +\d+ \| .*|\n +while processing.*|\n[^\n]*backtrace.*|\n<non-verbose/>"
+    return textwrap.shorten(re.sub(noise, "", error[:4000]), 400)
+
+
+class _Tokenizer:
+    """What llguidance asks of a tokenizer. Given the tokenizer's file instead, it would load a second copy."""
+
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Vocabulary, vocab_size: int, stop_tokens: list[int]) -> None:
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        self._vocabulary = vocabulary
+        self.tokens = vocabulary.spellings() + [b""] * (vocab_size - vocabulary.size)
+        self.special_token_ids, self.eos_token_id = sorted(vocabulary.control_ids), stop_tokens[0]
+        self.index: LLTokenizer | None = None
+        self.index = LLTokenizer(TokenizerWrapper(self), eos_token=stop_tokens)
+        self.tokens = []
+
+    def __call__(self, data: bytes) -> list[int]:
+        """The model's own tokens for a text that the grammar forces. They must spell exactly that text."""
+        vocabulary, text = self._vocabulary, data.decode()
+        # SentencePiece would put a space before the text, so something that merges with nothing goes first.
+        tokens = vocabulary.encode_short(_SEPARATOR * vocabulary.pads_first_word + vocabulary.as_text(text))
+        spellings = list(map(vocabulary.token_bytes, tokens))
+        first = (
+            spellings.index(_SEPARATOR.encode()) + 1
+            if vocabulary.pads_first_word and _SEPARATOR.encode() in spellings
+            else 0
+        )
+        if b"".join(spellings[first:]) == data or self.index is None:
+            return tokens[first:]
+        return self.index.greedy_tokenize(text)
+
+
 class GrammarCompiler:
-    """Slow, so keep it off the event loop. Its copy of the vocabulary is built for the first grammar."""
+    """Indexing the vocabulary holds the interpreter's lock for a second or so, which is why it is done at start-up."""
 
     def __init__(self, vocabulary: Vocabulary, vocab_size: int, stop_tokens: frozenset[int]) -> None:
-        self._vocabulary = vocabulary
         self._vocab_size = vocab_size
         self._stop_tokens = stop_tokens
-        self._tokenizer: LLTokenizer | None = None
-        self._lock = threading.Lock()
+        self._index = _Tokenizer(vocabulary, vocab_size, sorted(stop_tokens)).index if stop_tokens else None
 
-    def compile(self, lark: str) -> "GrammarConstraint":
-        from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+    def compile(self, grammar: str) -> "GrammarConstraint":
+        """Slow, so keep it off the event loop. Give it only what has passed a trial."""
+        from llguidance import LLMatcher, LLParserLimits
 
-        with self._lock:
-            if self._tokenizer is None:
-                size = max(self._vocab_size, self._vocabulary.size)
-                try:
-                    self._tokenizer = LLTokenizer(self._vocabulary.to_json(), size, sorted(self._stop_tokens))
-                except ValueError as error:
-                    raise GrammarError(f"this model's tokenizer is not supported: {error}") from None
-        limits = LLParserLimits(verbose_errors=False)  # the verbose ones quote the reply, and would reach the log
-        matcher = LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)
+        assert self._index is not None
+        matcher = LLMatcher(self._index, grammar, log_level=0, limits=LLParserLimits(**LIMITS))
         constraint = GrammarConstraint(matcher, self._vocab_size, self._stop_tokens)
-        constraint.masks([()])  # some faults show only in the first mask
+        constraint.masks([()])  # the first mask is the slowest, and the choices share it
         return constraint
 
 
@@ -100,9 +141,4 @@ class GrammarConstraint:
     def _check(self) -> None:
         """A failed matcher allows only stop tokens, which would pass a broken reply off as a finished one."""
         if self._matcher.is_error():
-            error = self._matcher.get_error()
-            if error.startswith("NoExtension"):
-                raise GrammarError("no text can satisfy it")
-            # The position and the excerpt are of the generated grammar, which the client has never seen.
-            cause = re.sub(r"(?s)^at \d+\(\d+\): |\n +\d+ \| .*", "", error)
-            raise GrammarError(textwrap.shorten(cause, 400))
+            raise GrammarError(explain(self._matcher.get_error()))

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kapitsad.api.config import ApiConfig
 from kapitsad.api.errors import ApiError
+from kapitsad.api.http.refusals import RequestLog
 
 
 def _host_name(host: str) -> str:
@@ -36,7 +37,8 @@ def _digest(key: bytes) -> bytes:
 class Access:
     """Host and Origin come first, then CORS, and the key last: a browser's preflight carries none."""
 
-    def __init__(self, app: ASGIApp, config: ApiConfig) -> None:
+    def __init__(self, app: ASGIApp, config: ApiConfig, log: RequestLog) -> None:
+        self._log = log
         self._app = app
         self._key_digest = _digest(config.api_key.encode()) if config.api_key else None
         self._hosts = {"localhost", *map(_host_name, config.allowed_hosts)} - {""}
@@ -44,7 +46,7 @@ class Access:
         self._cors = CORSMiddleware(
             self._check_key,
             allow_origins=self._origins,
-            allow_methods=("GET", "POST"),
+            allow_methods=("GET", "POST", "DELETE"),
             allow_headers=("*",),
             allow_private_network=True,
             expose_headers=("Retry-After",),
@@ -54,7 +56,7 @@ class Access:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
         elif refusal := self._foreign(Headers(scope=scope)):
-            await ApiError(403, refusal).response(scope["path"])(scope, receive, send)
+            await self._log.refuse(scope, ApiError(403, refusal))(scope, receive, send)
         else:
             await self._cors(scope, receive, send)
 
@@ -76,7 +78,7 @@ class Access:
             await self._app(scope, receive, send)
             return
         message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
-        await ApiError(401, message, code="invalid_api_key").response(path)(scope, receive, send)
+        await self._log.refuse(scope, ApiError(401, message, code="invalid_api_key"))(scope, receive, send)
 
     def _has_key(self, headers: Headers) -> bool:
         if self._key_digest is None:

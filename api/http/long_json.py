@@ -3,13 +3,19 @@
 import itertools
 import json
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio.to_thread
 from starlette.responses import Response, StreamingResponse
 
 _CHUNK_CHARS = 2**18
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+
+
+class Serialised(NamedTuple):
+    """A value that is already JSON."""
+
+    text: str
 
 
 async def json_response(value: Any) -> Response:
@@ -35,7 +41,9 @@ def _chunks(value: Any) -> Iterator[bytes]:
 
 def _texts(value: Any) -> Iterator[str]:
     """The encoder keeps the interpreter's lock until it is done, so it is given one small value at a time."""
-    if isinstance(value, dict):
+    if isinstance(value, Serialised):
+        yield from (value.text[start : start + _CHUNK_CHARS] for start in range(0, len(value.text), _CHUNK_CHARS))
+    elif isinstance(value, dict):
         yield "{"
         for index, (key, item) in enumerate(value.items()):
             yield f"{',' if index else ''}{_encode(key)}:"

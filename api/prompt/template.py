@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from tokenizers import Encoding
-
 from kapitsad.api.errors import ApiError
 from kapitsad.api.fields import Json
-from kapitsad.api.prompt.conversation import Call, Conversation, Message, Tool, join_parts
+from kapitsad.api.prompt.answers import AnswerSchema
+from kapitsad.api.prompt.conversation import Call, Conversation, Message, Tool, join_parts, tool_definition
+from kapitsad.api.prompt.history import arranged
 from kapitsad.api.prompt.vocabulary import Vocabulary
+from kapitsad.api.prompt.windows import Room, Tokenized
 
 Thinking = Literal["open", "possible", "closed"]
 _TURN_HEADER_TOKENS = 8
@@ -55,12 +56,8 @@ class Prompt:
     boundaries: Sequence[int] = ()
     thinking: Thinking = "closed"
     """Whether the reply starts inside a reasoning block, may open one, or has none."""
-
-
-def tool_definition(tool: Tool) -> Json:
-    """The same from every API, so that they share cached prefixes."""
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    return {"type": "function", "function": function}
+    continues: bool = False
+    """The prompt ends in the middle of the assistant's text or reasoning."""
 
 
 def _dumps(value: Any) -> str:
@@ -97,51 +94,80 @@ class ChatTemplate:
         except ApiError:
             return ""
 
-    def render(self, conversation: Conversation, context_tokens: int) -> Prompt:
-        thinking = conversation.thinking and self.think is not None and not conversation.answer_start
-        tools = self._vocabulary.as_text([tool_definition(tool) for tool in conversation.tools])
+    def render(self, conversation: Conversation, room: Room | int) -> Prompt:
+        room, vocabulary = Room.of(room), self._vocabulary
+        vocabulary.check_room(self._surely_shown(conversation), room)
+        reasoning, answer = self._started(conversation)
+        thinking = self.think is not None and (reasoning is not None or (conversation.thinking and not answer))
+        tools = vocabulary.as_text([tool_definition(tool) for tool in conversation.listed_tools()])
         entries = self._entries(self._adapted(conversation, tools))
         options: Json = {"tools": tools if tools and self._takes_tools else None, "enable_thinking": thinking}
         if conversation.thinking and conversation.effort in self._efforts:
             options["reasoning_effort"] = self._efforts[conversation.effort]
         if conversation.preserve_thinking is not None:
             options["preserve_thinking"] = conversation.preserve_thinking
-        text = self._text(entries, add_generation_prompt=True, **options)
+        room.check()
+        text = self._text(entries, add_generation_prompt=conversation.opens_turn, **options)
+        opening, state = self._opening(text, thinking, reasoning, answer) if conversation.opens_turn else ("", "closed")
+        text += opening
 
-        state: Thinking = "closed"
-        if self.think and text.rstrip().endswith(self.think.start):
-            if thinking:
-                state = "open"
-            else:  # the template has no switch
-                text += f"\n{self.think.end}\n\n"
-        elif self.think and not conversation.answer_start and not text.rstrip().endswith(self.think.end):
-            state = "possible"
-        text += self._vocabulary.as_text(conversation.answer_start)
-
-        encoding = self._vocabulary.encode(text, context_tokens)
-        tokens = encoding.ids
-        if not tokens:
+        tokenized = vocabulary.encode(text, room)
+        if not tokenized:
             raise ApiError(400, "The conversation is empty.")
-        ends = {self._stable_tokens(encoding, tokens, end) for end in self._shared_chars(text, entries, options)}
-        return Prompt(tokens, sorted(ends - {0}), state)
+        ends = {self._stable_tokens(tokenized, end) for end in self._shared_chars(text, entries, options, room)}
+        return Prompt(tokenized.ids, sorted(ends - {0}), state, bool(reasoning or answer))
+
+    def _surely_shown(self, conversation: Conversation) -> list[str]:
+        """Templates may trim a text, and leave out reasoning."""
+        texts = [conversation.answer_start, *(_dumps(tool_definition(tool)) for tool in conversation.listed_tools())]
+        if isinstance(conversation.answer, AnswerSchema):
+            texts += [conversation.answer.description, _dumps(conversation.answer.schema)]
+        for message in conversation.messages:
+            end = self.think.end if self.think and message.role == "assistant" else None
+            texts.append((message.text.rpartition(end)[2] if end else message.text).strip())
+            texts += (f"{call.name} {_dumps(call.arguments)}" for call in message.calls)
+        return texts
+
+    def _started(self, conversation: Conversation) -> tuple[str | None, str]:
+        """The reasoning, if it has been opened, and the answer that the reply is to continue."""
+        reasoning, answer = conversation.reasoning_start or None, conversation.answer_start
+        if self.think and reasoning is None and answer.startswith(self.think.start):
+            thought, closed, rest = answer.removeprefix(self.think.start).partition(self.think.end)
+            return (thought.strip() if closed else thought.lstrip()), rest.lstrip("\n")
+        return reasoning, answer
+
+    def _opening(self, text: str, thinking: bool, reasoning: str | None, answer: str) -> tuple[str, Thinking]:
+        """What to write after the template's own start of the assistant's turn, and where that leaves the reply."""
+        think, as_text, tail = self.think, self._vocabulary.as_text, text[-100:].rstrip()
+        if think is None or tail.endswith(think.end):
+            return as_text(answer), "closed"
+        is_open, closing = tail.endswith(think.start), f"\n{think.end}\n\n"
+        if reasoning is not None:
+            thought = ("" if is_open else f"{think.start}\n") + as_text(reasoning)
+            return (thought + closing + as_text(answer), "closed") if answer else (thought, "open")
+        if is_open:  # a template without a switch opens the reasoning even when it is off
+            return ("", "open") if thinking else (closing + as_text(answer), "closed")
+        return as_text(answer), "closed" if answer else "possible"
 
     def _text(self, entries: list[Json], **options: Any) -> str:
         try:
             return self._apply(entries, tokenize=False, **options)
         except Exception as error:  # a template is a program, and can fail in any way
-            raise ApiError(400, f"The model's chat template cannot render this conversation: {error}") from None
+            raise ApiError(
+                400, "The model's chat template cannot render this conversation.", quoting=str(error)[:400]
+            ) from None
 
     # Fitting the conversation to the template
 
     def _adapted(self, conversation: Conversation, tools: list[Json]) -> list[Message]:
-        messages = [self._as_text(message) for message in conversation.messages]
+        messages = [self._as_text(message) for message in arranged(conversation.messages)]
         leading = next((index for index, message in enumerate(messages) if message.role != "system"), len(messages))
         system = [message.text for message in messages[:leading]]
         if tools and not self._takes_tools:
             system.append(_TOOLS_NOTE.format(tools="\n".join(_dumps(tool["function"]) for tool in tools)))
-        if conversation.answer_schema:
-            schema = self._vocabulary.as_text(_dumps(conversation.answer_schema.schema))
-            system.append(f"Answer in JSON that matches this schema: {schema}")
+        if isinstance(answer := conversation.answer, AnswerSchema):
+            note = join_parts(f"Answer in JSON that matches this schema: {_dumps(answer.schema)}", answer.description)
+            system.append(self._vocabulary.as_text(note))
 
         adapted = []
         if system_text := join_parts(*system):
@@ -167,11 +193,12 @@ class ChatTemplate:
                 text, reasoning = answer.lstrip("\n"), thought.strip()
         as_text = self._vocabulary.as_text
         calls = [Call(call.id, as_text(call.name), as_text(call.arguments)) for call in message.calls]
-        return replace(message, text=as_text(text), reasoning=as_text(reasoning), calls=calls)
+        return replace(
+            message, text=as_text(text), reasoning=as_text(reasoning), calls=calls, name=as_text(message.name)
+        )
 
     @staticmethod
     def _entries(messages: Sequence[Message]) -> list[Json]:
-        names = {call.id: call.name for message in messages for call in message.calls}
         entries = []
         for message in messages:
             entry: Json = {"role": message.role, "content": message.text}
@@ -183,13 +210,13 @@ class ChatTemplate:
                     for c in message.calls
                 ]
             if message.role == "tool":
-                entry |= {"tool_call_id": _short_id(message.call_id), "name": names.get(message.call_id, "")}
+                entry |= {"tool_call_id": _short_id(message.call_id), "name": message.name}
             entries.append(entry)
         return entries
 
     # Boundaries: found by rendering shorter conversations, so that the prompt is tokenized only once
 
-    def _shared_chars(self, text: str, entries: list[Json], options: Json) -> list[int]:
+    def _shared_chars(self, text: str, entries: list[Json], options: Json, room: Room) -> list[int]:
         """What `text` shares with a new conversation, with its part up to the last user message, and with itself
         without the generation prompt."""
         system = [entry for entry in entries[:1] if entry["role"] == "system"]
@@ -199,19 +226,20 @@ class ChatTemplate:
             variants.append(entries[: last_user + 1])
         lengths = []
         for variant in variants:
+            room.check()
             try:
                 lengths.append(_common_chars(text, self._text(variant, add_generation_prompt=False, **options)))
             except ApiError:
                 continue
         return lengths
 
-    def _stable_tokens(self, encoding: Encoding, tokens: Sequence[int], shared_chars: int) -> int:
+    def _stable_tokens(self, tokenized: Tokenized, shared_chars: int) -> int:
         """How many tokens any prompt that shares those characters starts with.
 
         Ordinary tokens can merge with the text after them, so the count ends before a control token if one is near.
         """
-        spans = encoding.token_to_chars
-        end = bisect.bisect_right(range(len(tokens) - 1), shared_chars, key=lambda i: (spans(i) or (0, 0))[1])
+        tokens = tokenized.ids
+        end = bisect.bisect_right(tokenized.ends, shared_chars, hi=len(tokens) - 1)
         near = range(end, max(end - _TURN_HEADER_TOKENS, -1), -1)
         return next((index for index in near if tokens[index] in self._vocabulary.control_ids), max(end - 2, 0))
 

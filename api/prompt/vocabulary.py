@@ -3,16 +3,17 @@
 import codecs
 import itertools
 import re
+from collections.abc import Sequence
 from typing import Any
 
-from tokenizers import AddedToken, Encoding, Tokenizer, normalizers
+from tokenizers import AddedToken, Tokenizer, normalizers
 
-from kapitsad.api.errors import ContextOverflow
+from kapitsad.api.prompt.windows import Room, Tokenized, check_room, tokenize
 
 # Unicode noncharacters, which no text should hold. The tokenizer looks for control tokens before it normalizes, and
 # its normalizer deletes this mark. So a spelling with the mark inside is tokenized exactly as ordinary text would be.
 MARK = "\ufdd0\ufdef\ufdd7"
-_EXACT_COUNT_CHARS = 2**21
+_MARKING_CHARS = 2**12
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -46,6 +47,7 @@ class Vocabulary:
         stems = itertools.groupby(sorted({spelling[:-1] for spelling in self.control_tokens}), lambda stem: stem[0])
         starts = (f"{re.escape(first)}(?={'|'.join(re.escape(s[1:]) for s in group)})" for first, group in stems)
         self._stem_start = re.compile("|".join(starts) or "(?!)")
+        self._longest_control = max(map(len, self.control_tokens), default=0)
 
         decoder = str(tokenizer.decoder) if tokenizer.decoder else ""
         self._byte_level = "ByteLevel" in decoder
@@ -62,36 +64,37 @@ class Vocabulary:
         original = tokenizer.normalizer
         tokenizer.normalizer = unmark if original is None else normalizers.Sequence([unmark, original])
 
-    def to_json(self) -> str:
-        return str(self._tokenizer.to_str())
-
     def as_text(self, value: Any) -> Any:
         """`value`, with every control token's spelling in its strings marked so that it stays text."""
         if isinstance(value, str):
-            return self._stem_start.sub(lambda match: match[0] + MARK, value)
+            return "".join(self._marked(value, start) for start in range(0, len(value), _MARKING_CHARS))
         if isinstance(value, dict):
             return {self.as_text(key): self.as_text(item) for key, item in value.items()}
         if isinstance(value, list):
             return [self.as_text(item) for item in value]
         return value
 
-    def encode(self, text: str, context_tokens: int, *, add_bos: bool = False) -> Encoding:
-        """Raises ContextOverflow unless a token of the context is left for the reply.
+    def _marked(self, text: str, start: int) -> str:
+        """One piece of `text`. A search of the whole would hold the interpreter's lock throughout."""
+        piece = text[start : start + _MARKING_CHARS + self._longest_control]
+        marked = self._stem_start.sub(lambda match: match[0] + MARK * (match.start() < _MARKING_CHARS), piece)
+        return marked[: len(marked) - max(len(piece) - _MARKING_CHARS, 0)]
 
-        Tokenizing takes hundreds of bytes a character, so a text far too long is refused on its head alone, with an
-        estimate of its length.
-        """
+    def encode(self, text: str, room: Room | int, *, add_bos: bool = False) -> Tokenized:
+        """Raises ContextOverflow unless a token of the context is left for the reply."""
         add_bos = add_bos and not (self._bos_text and text.startswith(self._bos_text))
-        head_chars = _EXACT_COUNT_CHARS
-        while True:
-            head = text[:head_chars]
-            # Unlike encode, encode_batch releases the GIL.
-            encoding: Encoding = self._tokenizer.encode_batch([head], add_special_tokens=add_bos)[0]
-            if len(encoding) >= context_tokens:
-                raise ContextOverflow(len(encoding) * max(len(text), 1) // max(len(head), 1), context_tokens)
-            if len(head) == len(text):
-                return encoding
-            head_chars *= 2
+        return tokenize(self._tokenizer, text, Room.of(room), add_bos)
+
+    def encode_short(self, text: str) -> list[int]:
+        tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids
+        return tokens
+
+    def check_room(self, texts: Sequence[str], room: Room) -> None:
+        """Raises ContextOverflow if these parts of a prompt are far too long, which saves putting it together."""
+        check_room(self._tokenizer, texts, room)
+
+    def spellings(self) -> list[bytes]:
+        return list(map(self._spell, range(self.size)))
 
     def token_bytes(self, token_id: int) -> bytes:
         """Empty for the ids that only pad a model's output layer."""
@@ -117,12 +120,15 @@ class Vocabulary:
 class Detokenizer:
     """Turns one reply's tokens into whole characters."""
 
-    def __init__(self, vocabulary: Vocabulary, *, starts_text: bool) -> None:
+    def __init__(self, vocabulary: Vocabulary, *, starts_text: bool, hidden: frozenset[int] = frozenset()) -> None:
+        self._hidden = hidden
         self._vocabulary = vocabulary
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._padding = b" " if starts_text and vocabulary.pads_first_word else b""
 
     def add(self, token_id: int) -> str:
+        if token_id in self._hidden:
+            return ""
         data = self._vocabulary.token_bytes(token_id).removeprefix(self._padding)
         self._padding = b""
         return self._decoder.decode(data)

@@ -2,23 +2,11 @@
 
 from dataclasses import dataclass, field, replace
 
-from kapitsad.api.config import MAX_MESSAGES, MAX_TOOLS, MAX_TOP_LOGPROBS
+from kapitsad.api.config import MAX_TOP_LOGPROBS
 from kapitsad.api.fields import Fields, Json
 from kapitsad.api.job import Job, Planner, new_id
 from kapitsad.api.model import ServedModel
-from kapitsad.api.prompt.conversation import (
-    Call,
-    Conversation,
-    Message,
-    Tool,
-    ToolChoice,
-    decode_arguments,
-    effort_thinks,
-    read_answer_schema,
-    read_system,
-    read_text,
-    read_tool,
-)
+from kapitsad.api.protocols.chat_input import read_conversation
 from kapitsad.api.protocols.choices import ChoicesWriter, finite, wants_usage
 from kapitsad.api.protocols.writer import EventForm, Events, Writer
 from kapitsad.api.reply.pieces import Arguments, CallStart, End, Piece, Reasoning, Scores, Text
@@ -32,75 +20,14 @@ def accept(body: Fields, planner: Planner) -> Writer:
         raise body.bad("top_logprobs", "needs 'logprobs' to be true")
     options = planner.reader.read(
         body,
-        "max_completion_tokens" if "max_completion_tokens" in body else "max_tokens",
+        "max_completion_tokens",
         logprobs=top_logprobs if body.flag("logprobs", False) else None,
         choices_field="n",
     )
     options = replace(options, trace=body.child("kapitsad").flag("trace", False) and options.stream)
     stream_usage = wants_usage(body)
-    job = planner.chat_job("chatcmpl-", _read_conversation(body), options)
+    job = planner.chat_job("chatcmpl-", read_conversation(body), options)
     return ChatWriter(job, planner.model, stream_usage=stream_usage)
-
-
-def _read_conversation(body: Fields) -> Conversation:
-    messages = [_read_message(message) for message in body.children("messages", MAX_MESSAGES)]
-    if not messages:
-        raise body.bad("messages", "must hold at least one message")
-    if body.get("functions"):
-        raise body.bad("functions", "is not supported: use 'tools'")
-    answer_format, switches = body.child("response_format"), body.child("chat_template_kwargs")
-    effort = body.child("reasoning").text("effort", None) if isinstance(body.get("reasoning"), dict) else None
-    effort = switches.text("reasoning_effort", body.text("reasoning_effort", effort))
-    thinking = body.flag("enable_thinking", effort_thinks(effort))
-    return Conversation(
-        messages,
-        _read_tools(body),
-        _read_tool_choice(body),
-        read_answer_schema(answer_format, answer_format.child("json_schema")),
-        thinking=switches.flag("enable_thinking", thinking),
-        effort=effort,
-        preserve_thinking=switches.flag("preserve_thinking", None),
-    )
-
-
-def _read_message(message: Fields) -> Message:
-    role = message.one_of("role", ("system", "developer", "user", "assistant", "tool", "function"))
-    if role in ("system", "developer"):
-        return read_system(message, "content")
-    text = read_text(message, "content")
-    if role == "user":
-        return Message("user", text)
-    if role != "assistant":
-        return Message("tool", text, call_id=message.text("tool_call_id", ""))
-    calls = []
-    for call in message.children("tool_calls"):
-        function = call.child("function")
-        calls.append(Call(call.text("id", ""), function.text("name", ""), decode_arguments(function.get("arguments"))))
-    reasoning = (message.get(name) for name in ("reasoning_content", "reasoning"))
-    return Message("assistant", text, next((r for r in reasoning if r and isinstance(r, str)), ""), calls)
-
-
-def _read_tools(body: Fields) -> list[Tool]:
-    tools = []
-    for tool in body.children("tools", MAX_TOOLS):
-        kind = tool.text("type", "function")
-        if kind == "custom":
-            raise tool.bad("type", "cannot be 'custom' here: use /v1/responses")
-        if kind == "function":
-            tools.append(read_tool(tool.child("function"), "parameters"))
-    return tools
-
-
-def _read_tool_choice(body: Fields) -> ToolChoice:
-    parallel = body.flag("parallel_tool_calls", True)
-    if not isinstance(body.get("tool_choice"), dict):
-        return ToolChoice(body.one_of("tool_choice", ("auto", "none", "required"), "auto"), None, parallel)
-    choice = body.child("tool_choice")
-    if choice.one_of("type", ("function", "allowed_tools"), "function") == "function":
-        return ToolChoice("required", [choice.child("function").required_text("name")], parallel=False)
-    allowed = choice.child("allowed_tools")
-    names = [tool.child("function").required_text("name") for tool in allowed.children("tools")]
-    return ToolChoice(allowed.one_of("mode", ("auto", "required"), "auto"), names, parallel)
 
 
 @dataclass

@@ -7,6 +7,7 @@ from kapitsad.api.config import MAX_CHOICES, MAX_TOP_LOGPROBS
 from kapitsad.api.fields import Fields, Json
 from kapitsad.api.job import Job, Planner
 from kapitsad.api.model import ServedModel
+from kapitsad.api.prompt.answers import read_answer
 from kapitsad.api.protocols.choices import ChoicesWriter, finite, wants_usage
 from kapitsad.api.protocols.writer import EventForm, Events, Writer
 from kapitsad.api.reply.pieces import End, Piece, Scores, Text
@@ -24,7 +25,8 @@ def accept(body: Fields, planner: Planner) -> Writer:
     prompts = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
     if len(prompts) * options.choices > MAX_CHOICES:
         raise body.bad("prompt", f"must ask for at most {MAX_CHOICES} completions, counting 'n' for each prompt")
-    job = planner.raw_job("cmpl-", [_tokens(prompt, body, planner) for prompt in prompts], options)
+    answer = read_answer(body, body.child("response_format"))
+    job = planner.raw_job("cmpl-", [_tokens(prompt, body, planner) for prompt in prompts], options, answer)
     echoes = [_text(prompt, planner.model) if echo else "" for prompt in prompts for _ in range(options.choices)]
     return CompletionsWriter(job, planner.model, echoes, stream_usage=stream_usage)
 
@@ -36,8 +38,9 @@ def _tokens(prompt: Any, body: Fields, planner: Planner) -> list[int]:
     if isinstance(prompt, str):
         # An empty suffix is the end of a file, unless the client has written the markers itself.
         if model.fim and suffix is not None and (suffix or model.fim.prefix not in prompt):
+            model.vocabulary.check_room([prompt, suffix], planner.room)
             prompt = model.fim.text(prompt, suffix)
-        tokens = planner.text_prompt(prompt)
+        tokens = planner.text_prompt(prompt, add_bos=body.flag("add_special_tokens", True))
     elif not isinstance(prompt, list) or not all(type(t) is int and 0 <= t < planner.vocab_size for t in prompt):
         raise body.bad("prompt", f"must be text, or token ids from 0 to {planner.vocab_size - 1}")
     elif suffix:

@@ -3,11 +3,15 @@
 import math
 from dataclasses import replace
 
-from kapitsad.api.config import MAX_MESSAGES
+import regex
+
+from kapitsad.api.config import MAX_MESSAGES, MAX_STOP_CHARS
 from kapitsad.api.errors import ApiError
 from kapitsad.api.fields import Fields, Json
 from kapitsad.api.job import Job, Planner
 from kapitsad.api.model import ServedModel
+from kapitsad.api.options import Options
+from kapitsad.api.prompt.answers import read_answer
 from kapitsad.api.protocols.writer import Events, Writer, event
 from kapitsad.api.reply.pieces import End, Piece, Text
 
@@ -25,13 +29,28 @@ def accept(body: Fields, planner: Planner) -> Writer:
     options = replace(options, line_budget_ms=budget_ms if budget_ms > 0 else None)
     files = [(file.text("filename", ""), file.text("text", "")) for file in body.children("input_extra", MAX_MESSAGES)]
     before = body.text("input_prefix", "") + body.text("prompt", "")
-    text = model.fim.text(before, body.text("input_suffix", ""), files, "current")
-    return InfillWriter(planner.raw_job("infill-", [planner.text_prompt(text)], options), model)
+    after = body.text("input_suffix", "")
+    model.vocabulary.check_room([before, after, *(text for file in files for text in file)], planner.room)
+    prompt = planner.text_prompt(model.fim.text(before, after, files, "current"))
+    job = planner.raw_job("infill-", [prompt], _with_indent(body, options), read_answer(body, Fields({})))
+    return InfillWriter(job, model, planner.context_tokens)
+
+
+def _with_indent(body: Fields, options: Options) -> Options:
+    """`n_indent` ends a completion at the first line that is indented by less."""
+    if (indent := body.integer("n_indent", -1, math.inf, 0)) <= 0:
+        return options
+    patterns = [rf"(?<=\n[ \t]{{0,{min(indent, MAX_STOP_CHARS) - 1}}})(?=\S)"]
+    patterns += [options.stops.pattern.pattern] if options.stops.pattern else []
+    return replace(
+        options, stops=replace(options.stops, pattern=regex.compile("|".join(patterns), cache_pattern=False))
+    )
 
 
 class InfillWriter(Writer):
-    def __init__(self, job: Job, model: ServedModel) -> None:
+    def __init__(self, job: Job, model: ServedModel, context_tokens: int) -> None:
         super().__init__(job, model)
+        self._context_tokens = context_tokens
         self._texts = [""] * len(job.requests)
 
     def _write(self, index: int, piece: Piece) -> Events:
@@ -62,9 +81,14 @@ class InfillWriter(Writer):
             "content": self._texts[index],
             "model": self.model.name,
             "stop": True,
-            "stop_type": "limit" if end.reason == "length" else "word" if end.stop_string else "eos",
+            "stop_type": "limit"
+            if end.reason == "length" or end.stop_string == ""
+            else "word"
+            if end.stop_string
+            else "eos",
             "stopping_word": end.stop_string or "",
             "truncated": False,
+            "generation_settings": self._settings(index),
             "tokens_evaluated": prompt_tokens,
             "tokens_cached": stats.cached_tokens,
             "tokens_predicted": end.completion_tokens,
@@ -73,6 +97,19 @@ class InfillWriter(Writer):
                 **_timing("prompt", prompt_tokens - stats.cached_tokens, stats.prefill_ms),
                 **_timing("predicted", end.completion_tokens, stats.decode_ms),
             },
+        }
+
+    def _settings(self, index: int) -> Json:
+        request = self.job.requests[index]
+        sampling = request.sampling
+        return {
+            "n_ctx": self._context_tokens,
+            "n_predict": request.max_tokens,
+            "temperature": sampling.temperature,
+            "top_k": sampling.top_k or 0,
+            "top_p": sampling.top_p,
+            "min_p": sampling.min_p,
+            "stop": list(self.job.options.stops.strings),
         }
 
 

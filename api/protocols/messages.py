@@ -2,25 +2,12 @@
 
 import hashlib
 
-from kapitsad.api.config import MAX_MESSAGES, MAX_TOOLS
-from kapitsad.api.errors import ApiError, ContextOverflow
+from kapitsad.api.errors import ApiError
 from kapitsad.api.fields import Fields, Json
 from kapitsad.api.job import Job, Planner, new_id
 from kapitsad.api.model import ServedModel
-from kapitsad.api.prompt.conversation import (
-    Call,
-    Conversation,
-    Message,
-    ToolChoice,
-    decode_arguments,
-    join_parts,
-    part_text,
-    read_answer_schema,
-    read_parts,
-    read_system,
-    read_text,
-    read_tool,
-)
+from kapitsad.api.prompt.conversation import decode_arguments
+from kapitsad.api.protocols.messages_input import read_conversation
 from kapitsad.api.protocols.writer import EventForm, Events, Writer, event
 from kapitsad.api.reply.pieces import Arguments, CallEnd, CallStart, End, Piece, Reasoning, Text
 
@@ -31,69 +18,15 @@ _DELTAS = {
     "tool_use": ("input_json_delta", "partial_json"),
 }
 """For each type of block, the type of its deltas and the field that holds their text."""
-_TOOL_MODES = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
 
 
 def accept(body: Fields, planner: Planner) -> Writer:
     options = planner.reader.read(body, "max_tokens", stop_field="stop_sequences")
-    return MessagesWriter(planner.chat_job("msg_", _read_conversation(body), options), planner.model)
+    return MessagesWriter(planner.chat_job("msg_", read_conversation(body), options), planner.model)
 
 
 def count_tokens(body: Fields, planner: Planner) -> Json:
-    try:
-        return {"input_tokens": len(planner.chat_prompt(_read_conversation(body)).tokens)}
-    except ContextOverflow as overflow:
-        return {"input_tokens": overflow.prompt_tokens}
-
-
-def _read_conversation(body: Fields) -> Conversation:
-    turns = [turn for message in body.children("messages", MAX_MESSAGES) for turn in _read_message(message)]
-    if not turns:
-        raise body.bad("messages", "must hold at least one message")
-    answer_start = turns.pop().text if turns[-1].role == "assistant" and not turns[-1].calls else ""
-    # Tools of any other type run on Anthropic's servers, or have schemas that only its models know.
-    tools = [tool for tool in body.children("tools", MAX_TOOLS) if tool.text("type", "custom") == "custom"]
-    answer_format = (
-        body.child("output_format") if "output_format" in body else body.child("output_config").child("format")
-    )
-    return Conversation(
-        [read_system(body, "system"), *turns],
-        [read_tool(tool, "input_schema") for tool in tools],
-        _read_tool_choice(body.child("tool_choice")),
-        read_answer_schema(answer_format, answer_format),
-        thinking=body.child("thinking").text("type", "disabled") != "disabled",
-        effort=body.child("output_config").text("effort", None),
-        answer_start=answer_start,
-    )
-
-
-def _read_message(message: Fields) -> list[Message]:
-    role = message.one_of("role", ("user", "assistant", "system"))
-    if role == "system":
-        return [read_system(message, "content")]
-    blocks = read_parts(message, "content")
-    text = join_parts(*map(part_text, blocks))
-    if role == "assistant":
-        reasoning = join_parts(*(block.text("thinking", "") for block in blocks if block.get("type") == "thinking"))
-        calls = [
-            Call(block.text("id", ""), block.text("name", ""), decode_arguments(block.get("input")))
-            for block in blocks
-            if block.get("type") == "tool_use"
-        ]
-        return [Message("assistant", text, reasoning, calls)]
-    results = [_read_result(block) for block in blocks if block.get("type") == "tool_result"]
-    return [*results, Message("user", text)] if text or not results else results
-
-
-def _read_result(block: Fields) -> Message:
-    label = "Error: " if block.flag("is_error", False) else ""
-    return Message("tool", label + read_text(block, "content"), call_id=block.text("tool_use_id", ""))
-
-
-def _read_tool_choice(choice: Fields) -> ToolChoice:
-    kind = choice.one_of("type", _TOOL_MODES, "auto")
-    names = [choice.required_text("name")] if kind == "tool" else None
-    return ToolChoice(_TOOL_MODES[kind], names, not choice.flag("disable_parallel_tool_use", False) and not names)
+    return {"input_tokens": planner.count_tokens(read_conversation(body))}
 
 
 def _event(kind: str, **fields: object) -> str:

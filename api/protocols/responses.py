@@ -1,215 +1,79 @@
-"""OpenAI's Responses, without storage: each request carries its whole history."""
+"""OpenAI's Responses."""
 
-import itertools
-import json
-import re
-from dataclasses import dataclass
+from kapitsad.api.config import MAX_STORED_HISTORY_BYTES
+from kapitsad.api.fields import Fields, Json
+from kapitsad.api.job import Planner
+from kapitsad.api.options import Options
+from kapitsad.api.prompt.answers import AnswerSchema
+from kapitsad.api.prompt.conversation import Conversation
+from kapitsad.api.protocols.responses_input import ResponsesReader
+from kapitsad.api.protocols.responses_output import Keeping, ResponsesWriter
+from kapitsad.api.protocols.responses_stored import History, named_by_content
+from kapitsad.api.protocols.writer import Writer, to_json
 
-from kapitsad.api.errors import ApiError
-from kapitsad.api.fields import Fields, Json, load_json
-from kapitsad.api.job import Job, Planner, new_id
-from kapitsad.api.model import ServedModel
-from kapitsad.api.prompt.conversation import decode_arguments
-from kapitsad.api.protocols.responses_input import Offered, read_conversation, read_tools
-from kapitsad.api.protocols.writer import EventForm, Events, Writer, event
-from kapitsad.api.reply.pieces import Arguments, CallEnd, CallStart, End, Piece, Reasoning, Text
+_HARMLESS_INCLUDES = ("reasoning.encrypted_content",)  # the reasoning is sent as text, which serves the same end
 
 
 def accept(body: Fields, planner: Planner) -> Writer:
     options = planner.reader.read(body, "max_output_tokens")
-    offered = read_tools(body)
-    conversation = read_conversation(body, [entry.tool for entry in offered])
-    echoed = {
-        "instructions": body.get("instructions"),
-        "max_output_tokens": options.max_tokens,
-        "metadata": body.get("metadata") or {},
-        "parallel_tool_calls": conversation.tool_choice.parallel,
-        "temperature": options.sampling.temperature,
-        "top_p": options.sampling.top_p,
-        "text": body.get("text") or {"format": {"type": "text"}},
-        "tool_choice": body.get("tool_choice") or "auto",
-        "tools": body.array("tools"),
-        "store": False,
-    }
-    # A client that asks for a summary shows nothing else, so it gets the reasoning there.
-    as_summary = body.child("reasoning").text("summary", "none") != "none"
+    reader, history = ResponsesReader(body), History(body, planner.store)
+    conversation = reader.conversation(history)
     job = planner.chat_job("resp_", conversation, options)
-    return ResponsesWriter(job, planner.model, offered, echoed, _SUMMARY if as_summary else _REASONING)
+    if any(name not in _HARMLESS_INCLUDES for name in body.array("include")):
+        body.remarks.ignored("include")
 
-
-@dataclass(frozen=True)
-class _Kind:
-    """How one kind of output item is streamed."""
-
-    item_type: str
-    id_prefix: str
-    text_event: str
-    field: str
-    """Where the finished text goes: in the item's only part if it has parts, or else in the item."""
-    part_type: str | None = None
-    part_event: str = "content_part"
-    parts_field: str = "content"
-
-
-_MESSAGE = _Kind("message", "msg_", "output_text", "text", "output_text")
-_REASONING = _Kind("reasoning", "rs_", "reasoning_text", "text", "reasoning_text")
-_SUMMARY = _Kind(
-    "reasoning", "rs_", "reasoning_summary_text", "text", "summary_text", "reasoning_summary_part", "summary"
-)
-_FUNCTION = _Kind("function_call", "fc_", "function_call_arguments", "arguments")
-_CUSTOM = _Kind("custom_tool_call", "ctc_", "custom_tool_call_input", "input")
-
-
-class _CustomInput:
-    """Recovers a custom tool's raw text from the arguments {"input": "..."} while they are written."""
-
-    _HEAD = re.compile(r'\s*\{\s*"input"\s*:\s*"')
-    _WHOLE_CHARACTERS = re.compile(
-        r'(?:[^"\\]|\\["\\/bfnrt]|\\u(?![dD][89abAB])[0-9a-fA-F]{4}|\\u[dD][0-9a-fA-F]{3}\\u[0-9a-fA-F]{4})*'
-    )
-
-    def __init__(self) -> None:
-        self._arguments = ""
-        self._read_chars = 0
-
-    def add(self, text: str) -> str:
-        self._arguments += text
-        if not self._read_chars and (head := self._HEAD.match(self._arguments)):
-            self._read_chars = head.end()
-        match = self._WHOLE_CHARACTERS.match(self._arguments, self._read_chars)
-        if not self._read_chars or not match:
-            return ""
-        self._read_chars = match.end()
-        return str(load_json(f'"{match[0]}"'))
-
-    def rest(self) -> str:
-        """The model may have given its one argument another name."""
-        if self._read_chars:
-            return ""
-        arguments = decode_arguments(self._arguments)
-        value = arguments.get("input", next(iter(arguments.values()), ""))
-        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-class ResponsesWriter(Writer):
-    def __init__(self, job: Job, model: ServedModel, offered: list[Offered], echoed: Json, reasoning: _Kind) -> None:
-        super().__init__(job, model)
-        self._offered = {entry.tool.name: entry for entry in offered}
-        self._echoed = echoed
-        self._reasoning = reasoning
-        self._numbers = itertools.count()
-        self._items: list[Json] = []
-        self._open: _Kind | None = None
-        self._parts: list[str] = []
-        self._custom = _CustomInput()
-
-    def start(self) -> Events:
-        for name in ("created", "in_progress"):
-            yield self._event(name, response=self._response("in_progress"))
-
-    def _write(self, index: int, piece: Piece) -> Events:
-        match piece:
-            case Reasoning(text):
-                if self._open is not self._reasoning:
-                    yield from self._begin(self._reasoning, {"summary": [], self._reasoning.parts_field: []})
-                yield from self._more(text)
-            case Text(text):
-                if self._open is not _MESSAGE:
-                    yield from self._begin(_MESSAGE, {"role": "assistant", "content": []})
-                yield from self._more(text)
-            case CallStart(name):
-                offered = self._offered.get(name)
-                kind = _CUSTOM if offered and offered.custom else _FUNCTION
-                call = {"call_id": new_id("call_"), "name": offered.name if offered else name, kind.field: ""}
-                if offered and offered.namespace:
-                    call["namespace"] = offered.namespace
-                self._custom = _CustomInput()
-                yield from self._begin(kind, call)
-            case Arguments(text):
-                yield from self._more(self._custom.add(text) if self._open is _CUSTOM else text)
-            case CallEnd():
-                yield from self._more(self._custom.rest())
-                yield from self._close("completed")
-            case End(reason):
-                yield from self._close("incomplete" if reason == "length" else "completed")
-
-    def _begin(self, kind: _Kind, fields: Json) -> Events:
-        yield from self._close("completed")
-        item = {"id": new_id(kind.id_prefix), "type": kind.item_type, "status": "in_progress", **fields}
-        self._items.append(item)
-        self._open, self._parts = kind, []
-        blanks = {"sequence_number": EventForm.BLANK, "delta": EventForm.BLANK}
-        self._delta_form = EventForm(self._text_event(kind, "delta", blanks))
-        yield self._event("output_item.added", output_index=len(self._items) - 1, item=item)
-        if kind.part_type:
-            yield self._item_event(kind, f"{kind.part_event}.added", part=_part(kind, ""))
-
-    def _more(self, text: str) -> Events:
-        if self._open and text:
-            self._parts.append(text)
-            yield self._delta_form.fill_numbered(next(self._numbers), text)
-
-    def _close(self, status: str) -> Events:
-        kind, self._open = self._open, None
-        if kind is None:
-            return
-        item, text = self._items[-1], "".join(self._parts)
-        item["status"] = status
-        if kind.part_type:
-            item[kind.parts_field] = [_part(kind, text)]
-            yield self._text_event(kind, "done", {kind.field: text})
-            yield self._item_event(kind, f"{kind.part_event}.done", part=_part(kind, text))
+    settings = to_json(_settings(body, conversation, options, reader.summary))
+    keeping = None
+    if body.flag("store", True):
+        if len(settings) <= MAX_STORED_HISTORY_BYTES and (inputs := history.to_store()) is not None:
+            keeping = Keeping(planner.store, named_by_content("settings_", settings), inputs)
         else:
-            item[kind.field] = text
-            if status != "completed":
-                return  # announcing a call as done is what makes a client run it
-            yield self._text_event(kind, "done", {kind.field: text, "name": item["name"]})
-        yield self._event("output_item.done", output_index=len(self._items) - 1, item=item)
-
-    def _text_event(self, kind: _Kind, stage: str, fields: Json) -> str:
-        extra: Json = {"logprobs": []} if kind is _MESSAGE else {}
-        return self._item_event(kind, f"{kind.text_event}.{stage}", **fields, **extra)
-
-    def _item_event(self, kind: _Kind, event_name: str, /, **fields: object) -> str:
-        if kind.part_type:
-            fields[f"{kind.parts_field}_index"] = 0
-        return self._event(event_name, item_id=self._items[-1]["id"], output_index=len(self._items) - 1, **fields)
-
-    def _event(self, event_name: str, /, **fields: object) -> str:
-        kind = f"response.{event_name}"
-        number = fields.pop("sequence_number", None) or next(self._numbers)
-        return event({"type": kind, "sequence_number": number, **fields}, kind)
-
-    def keep_alive(self) -> str:
-        return self._event("in_progress", response=self._response("in_progress"))
-
-    def finish(self) -> Events:
-        response = self.body()
-        yield self._event(response["status"], response=response)
-
-    def fail(self, error: ApiError) -> Events:
-        cause = {"code": error.code or "server_error", "message": error.message}
-        yield self._event("failed", response=self._response("failed") | {"error": cause})
-
-    def body(self) -> Json:
-        usage, cut = self.usage(), self.ends[0].reason == "length"
-        return self._response("incomplete" if cut else "completed") | {
-            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
-            "usage": {
-                "input_tokens": usage.prompt_tokens,
-                "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
-                "output_tokens": usage.completion_tokens,
-                "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-                "kapitsad": usage.kapitsad,
-            },
-        }
-
-    def _response(self, status: str) -> Json:
-        head = {"id": self.job.id, "object": "response", "created_at": self.created_s, "model": self.model.name}
-        unset = {"error": None, "incomplete_details": None, "usage": None}
-        return {**head, "status": status, "output": self._items, **unset, **self._echoed}
+            body.remarks.ignored("store")
+    # A client that asks for a summary shows nothing else, so it gets the reasoning there.
+    as_summary = reader.summary not in (None, "none")
+    return ResponsesWriter(job, planner.model, reader.offered, settings, keeping, as_summary=as_summary)
 
 
-def _part(kind: _Kind, text: str) -> Json:
-    return {"type": kind.part_type, "text": text, **({"annotations": [], "logprobs": []} if kind is _MESSAGE else {})}
+def count_tokens(body: Fields, planner: Planner) -> Json:
+    conversation = ResponsesReader(body).conversation(History(body, planner.store))
+    return {"object": "response.input_tokens", "input_tokens": planner.count_tokens(conversation)}
+
+
+def _settings(body: Fields, conversation: Conversation, options: Options, summary: str | None) -> Json:
+    """What a response repeats of its request. It says what was done, where that differs from what was asked."""
+    sampling, text = options.sampling, body.child("text").values
+    answer_format = {"type": "text", **(text.get("format") or {})}
+    if answer_format["type"] == "json_schema":
+        strict = isinstance(conversation.answer, AnswerSchema) and conversation.answer.strict
+        answer_format = {"name": "response", "description": None, **answer_format, "strict": strict}
+    tool_choice = body.get("tool_choice") or "auto"
+    if isinstance(tool_choice, dict) and tool_choice["type"] == "allowed_tools":
+        tool_choice = {**tool_choice, "mode": conversation.tool_choice.mode}
+    return {
+        "previous_response_id": body.get("previous_response_id"),
+        "instructions": body.get("instructions"),
+        "tools": list(map(_in_full, body.array("tools"))),
+        "tool_choice": tool_choice,
+        "parallel_tool_calls": conversation.tool_choice.parallel,
+        "text": {**text, "format": answer_format},
+        "reasoning": {"effort": conversation.effort, "summary": None if summary == "none" else summary},
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "presence_penalty": sampling.presence_penalty,
+        "frequency_penalty": sampling.frequency_penalty,
+        "top_logprobs": 0,
+        "max_output_tokens": options.max_tokens,
+        "max_tool_calls": body.get("max_tool_calls"),  # it counts calls to hosted tools, of which there are none
+        "truncation": "disabled",
+        "background": False,
+        "service_tier": "default",
+        "metadata": body.get("metadata") or {},
+        "safety_identifier": body.get("safety_identifier"),
+        "prompt_cache_key": body.get("prompt_cache_key"),
+    }
+
+
+def _in_full(tool: Json) -> Json:
+    if tool.get("type") not in (None, "function"):
+        return tool
+    return {"description": None, "parameters": None, "strict": False, **tool, "type": "function"}

@@ -1,9 +1,11 @@
-"""Read a request to OpenAI's Responses API."""
+"""Read the conversation in a request to OpenAI's Responses API."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from kapitsad.api.config import MAX_MESSAGES, MAX_TOOLS
+from kapitsad.api.config import MAX_TOOLS
 from kapitsad.api.fields import Fields
+from kapitsad.api.prompt.answers import read_answer
 from kapitsad.api.prompt.conversation import (
     Call,
     Conversation,
@@ -13,43 +15,141 @@ from kapitsad.api.prompt.conversation import (
     decode_arguments,
     effort_thinks,
     join_parts,
-    read_answer_schema,
-    read_system,
-    read_text,
-    read_tool,
 )
+from kapitsad.api.prompt.parts import read_system, read_text, result_text
+from kapitsad.api.prompt.toolbox import Toolbox, read_tool
 
 _CUSTOM_SCHEMA = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+_MAX_NAMESPACE_CHARS = 4096  # it is repeated in the name of each of its tools
+_SEARCH = "tool_search"
+_SEARCH_SCHEMA = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}
+_BUILT_IN_CALLS = ("local_shell_call", "shell_call", "apply_patch_call", "computer_call", "tool_search_call")
+"""Calls to OpenAI's own tools that the client runs. A history that began with another model may hold them."""
 
 
 @dataclass(frozen=True)
 class Offered:
     """The model sees only plain functions. This is how the client knows one of them."""
 
-    tool: Tool
     name: str
     namespace: str | None
-    custom: bool
+    kind: str
+    """function, custom or tool_search."""
 
 
-def read_tools(holder: Fields, namespace: str | None = None) -> list[Offered]:
-    """Hosted tools are left out."""
-    offered = []
-    for entry in holder.children("tools", MAX_TOOLS):
-        kind = entry.text("type", "function")
-        if kind == "namespace":
-            offered += read_tools(entry, entry.required_text("name"))
-        elif kind in ("function", "custom"):
-            tool = read_tool(entry, "parameters")
-            if kind == "custom":
-                grammar = entry.child("format").text("definition", "")
-                description = join_parts(tool.description, grammar and f"The input follows this grammar:\n{grammar}")
-                tool = replace(tool, description=description, parameters=_CUSTOM_SCHEMA)
-            flat = replace(tool, name=_flat_name(namespace, tool.name))
-            offered.append(Offered(flat, tool.name, namespace, kind == "custom"))
-    if len(offered) > MAX_TOOLS:
-        raise holder.bad("tools", f"must have at most {MAX_TOOLS} items")
-    return offered
+class ResponsesReader:
+    """Reads one request."""
+
+    def __init__(self, body: Fields) -> None:
+        self._body = body
+        self.offered: dict[str, Offered] = {}
+        """By the name that the model knows."""
+        tools = self._tools(body)
+        self._toolbox = Toolbox(tools, can_search=any(entry.kind == _SEARCH for entry in self.offered.values()))
+        self._reasoning, self._text = body.watched_child("reasoning"), body.watched_child("text")
+        self.summary = self._reasoning.text("summary", self._reasoning.text("generate_summary", None))
+        self._effort = self._reasoning.text("effort", None)
+        self._answer_format = self._text.child("format")
+
+    def conversation(self, items: Iterable[Fields]) -> Conversation:
+        body = self._body
+        for name in ("conversation", "background"):
+            if body.get(name):
+                raise body.bad(name, "is not supported: use 'previous_response_id', or send the whole history")
+        system = read_system(body, "instructions", self._toolbox)
+        messages = [message for item in items for message in self._messages(item)]
+        if not messages:
+            raise body.bad("input", "must hold at least one message")
+        return Conversation(
+            [system, *messages],
+            self._toolbox.tools,
+            _read_tool_choice(body),
+            read_answer(body, self._answer_format),
+            thinking=effort_thinks(self._effort),
+            effort=self._effort,
+        )
+
+    def _tools(self, holder: Fields, namespace: str | None = None) -> list[Tool]:
+        """Hosted tools are left out."""
+        tools = []
+        for entry in holder.children("tools", MAX_TOOLS):
+            kind = entry.text("type", "function")
+            if kind == "namespace":
+                if len(name := entry.required_text("name")) > _MAX_NAMESPACE_CHARS:
+                    raise entry.bad("name", f"must have at most {_MAX_NAMESPACE_CHARS} characters")
+                inner = self._tools(entry, name)
+                tools += [replace(tool, place="deferred") for tool in inner] if entry.get("defer_loading") else inner
+            elif kind in ("function", "custom") or (kind == _SEARCH and entry.get("execution") == "client"):
+                tool = _read_search(entry) if kind == _SEARCH else read_tool(entry, "parameters")
+                tool = _as_custom(tool, entry) if kind == "custom" else tool
+                self.offered[_flat_name(namespace, tool.name)] = Offered(tool.name, namespace, kind)
+                tools.append(replace(tool, name=_flat_name(namespace, tool.name)))
+            else:
+                entry.remarks.ignored(f"tool of type {kind}")
+            if len(tools) > MAX_TOOLS:
+                raise holder.bad("tools", f"must have at most {MAX_TOOLS} items")
+        return tools
+
+    def _messages(self, item: Fields) -> Iterator[Message]:
+        """One turn of the assistant's arrives as several items, which are joined when the prompt is rendered."""
+        toolbox, call_id = self._toolbox, item.text("call_id", "")
+        match kind := item.text("type", "message"):
+            case "message":
+                role = item.one_of("role", ("system", "developer", "user", "assistant"))
+                if role in ("system", "developer"):
+                    yield read_system(item, "content", toolbox)
+                else:
+                    yield Message("user" if role == "user" else "assistant", read_text(item, "content", toolbox))
+            case "reasoning":
+                if reasoning := read_text(item, "content", toolbox) or read_text(item, "summary", toolbox):
+                    yield Message("assistant", reasoning=reasoning)
+            case "function_call":
+                yield _calling(call_id, _called_name(item), item.get("arguments"))
+            case "custom_tool_call":
+                yield _calling(call_id, _called_name(item), {"input": item.text("input", "")})
+            case "function_call_output" | "custom_tool_call_output":
+                yield Message("tool", read_text(item, "output", toolbox), call_id=call_id)
+            case "tool_search_output":
+                yield Message("tool", self._added(item) or "No tool was found.", call_id=call_id)
+            case "additional_tools":
+                yield Message("system", self._added(item))
+            case "mcp_call":
+                yield _calling(item.text("id", ""), item.text("name", ""), item.get("arguments"))
+                result = result_text(item, "error" if item.get("error") else "output", toolbox)
+                yield Message("tool", result, call_id=item.text("id", ""))
+            case "configuration_update":
+                self._effort = item.child("reasoning").text("effort", self._effort)
+                self._answer_format = item.child("text").child("format") if "text" in item else self._answer_format
+                if "tools" in item:
+                    item.remarks.ignored("tools of a configuration_update")
+            case _ if kind in _BUILT_IN_CALLS:
+                given = next((item.get(name) for name in ("arguments", "action", "operation") if name in item), None)
+                yield _calling(call_id, kind.removesuffix("_call"), given)
+            case _ if kind.removesuffix("_output") in _BUILT_IN_CALLS:
+                yield Message("tool", result_text(item, "output", toolbox), call_id=call_id or item.text("id", ""))
+            case _:
+                item.remarks.ignored(f"input item of type {kind}")
+
+    def _added(self, item: Fields) -> str:
+        return join_parts(*map(self._toolbox.add, self._tools(item)))
+
+
+def _calling(call_id: str, name: str, arguments: object) -> Message:
+    return Message("assistant", calls=[Call(call_id, name, decode_arguments(arguments))])
+
+
+def _read_search(entry: Fields) -> Tool:
+    description = entry.text("description", "Find more tools. Those that are found can then be called.")
+    return Tool(
+        _SEARCH, description, entry.child("parameters").values or _SEARCH_SCHEMA, path=entry.path_of("parameters")
+    )
+
+
+def _as_custom(tool: Tool, entry: Fields) -> Tool:
+    if grammar := entry.child("format").text("definition", ""):
+        entry.remarks.unenforced(entry.path_of("format"))
+    description = join_parts(tool.description, grammar and f"The input follows this grammar:\n{grammar}")
+    return replace(tool, description=description, parameters=_CUSTOM_SCHEMA)
 
 
 def _flat_name(namespace: str | None, name: str) -> str:
@@ -58,60 +158,6 @@ def _flat_name(namespace: str | None, name: str) -> str:
 
 def _called_name(item: Fields) -> str:
     return _flat_name(item.text("namespace", None), item.text("name", ""))
-
-
-def read_conversation(body: Fields, tools: list[Tool]) -> Conversation:
-    for name in ("previous_response_id", "conversation", "background"):
-        if body.get(name):
-            raise body.bad(name, "is not supported, since responses are not stored: send the whole history as 'input'")
-    messages = [read_system(body, "instructions")]
-    if isinstance(body.require("input"), str):
-        messages.append(Message("user", body.required_text("input")))
-    else:
-        for item in body.children("input", MAX_MESSAGES):
-            _add_item(messages, item)
-    if len(messages) == 1:
-        raise body.bad("input", "must hold at least one message")
-    answer_format = body.child("text").child("format")
-    effort = body.child("reasoning").text("effort", None)
-    return Conversation(
-        messages,
-        tools,
-        _read_tool_choice(body),
-        read_answer_schema(answer_format, answer_format),
-        thinking=effort_thinks(effort),
-        effort=effort,
-    )
-
-
-def _add_item(messages: list[Message], item: Fields) -> None:
-    """One assistant turn arrives as several items: its reasoning, its text and each of its calls."""
-
-    def assistant_turn(*, fresh: bool = False) -> Message:
-        if messages[-1].role != "assistant" or fresh:
-            messages.append(Message("assistant"))
-        return messages[-1]
-
-    match item.text("type", "message"):
-        case "message":
-            role = item.one_of("role", ("system", "developer", "user", "assistant"))
-            if role == "assistant":
-                turn = assistant_turn()
-                turn.text = join_parts(turn.text, read_text(item, "content"))
-            elif role == "user":
-                messages.append(Message("user", read_text(item, "content")))
-            else:
-                messages.append(read_system(item, "content"))
-        case "reasoning":
-            if reasoning := read_text(item, "content") or read_text(item, "summary"):
-                turn = assistant_turn(fresh=bool(messages[-1].text or messages[-1].calls))
-                turn.reasoning = join_parts(turn.reasoning, reasoning)
-        case "function_call" | "custom_tool_call" as kind:
-            custom = kind == "custom_tool_call"
-            arguments = {"input": item.text("input", "")} if custom else decode_arguments(item.get("arguments"))
-            assistant_turn().calls.append(Call(item.text("call_id", ""), _called_name(item), arguments))
-        case "function_call_output" | "custom_tool_call_output":
-            messages.append(Message("tool", read_text(item, "output"), call_id=item.text("call_id", "")))
 
 
 def _read_tool_choice(body: Fields) -> ToolChoice:

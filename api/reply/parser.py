@@ -8,6 +8,7 @@ from kapitsad.api.prompt.conversation import Tool
 from kapitsad.api.prompt.template import JSON_CALLS, CallStyle, Markers, Thinking
 from kapitsad.api.reply.pieces import CallEnd, CallStart, Content, Reasoning, Text
 from kapitsad.api.reply.scanner import Scanner, Step
+from kapitsad.api.reply.stops import Stopper, Stops
 
 
 @dataclass(frozen=True)
@@ -21,20 +22,21 @@ class ReplyForm:
     call_style: CallStyle = JSON_CALLS
     parallel_calls: bool = True
     under_grammar: bool = False
-    json_answer: bool = False
+    fixed_answer: bool = False
+    """A grammar fixes the answer, so a call can only come in place of it."""
+    continues: bool = False
+    """The prompt ends in the middle of a text, so the reply's first whitespace is part of that."""
 
 
 class ReplyParser:
     """Stop strings apply to the answer alone: in reasoning or in a call's arguments they would cost the whole reply."""
 
-    def __init__(self, form: ReplyForm, stop_strings: Sequence[str] = ()) -> None:
+    def __init__(self, form: ReplyForm, stops: Stops | None = None) -> None:
         self._form = form
-        self._stop_strings = stop_strings
         self._pieces: list[Content] = []
         self._scanner = Scanner()
         self._steps = self._reply()
-        self._answer = Scanner()
-        self._answer_steps = self._answer_until_stop()
+        self.stopper = Stopper(stops or Stops(), lambda text: self._pieces.append(Text(text)))
         self._space_before_call = ""
         self._is_cut = False
         self.in_reasoning = form.thinking == "open"
@@ -42,7 +44,10 @@ class ReplyParser:
         self.calls = 0
         self.stopped = False
         """The reply is over, whatever the model writes next."""
-        self.stop_string: str | None = None
+
+    @property
+    def stop_string(self) -> str | None:
+        return self.stopper.found
 
     def feed(self, text: str, *, last: bool = False, cut: bool = False) -> list[Content]:
         """`cut` says that the text ends at a limit, and not by the model's choice."""
@@ -61,7 +66,7 @@ class ReplyParser:
             yield from self._reasoning(form.think)
         calls = CallParser(scanner, self._emit, form.call_style, form.tools, under_grammar=form.under_grammar)
         start = form.call_style.markers.start
-        if not form.tools or (form.json_answer and not (yield from scanner.sees(start))):
+        if not form.tools or (form.fixed_answer and not (yield from scanner.sees(start))):
             yield from scanner.until((), self._emit_text)
             return
         # The whitespace before a call belongs to the template, but is the answer's if no call follows after all.
@@ -78,7 +83,8 @@ class ReplyParser:
             if not self.in_reasoning:
                 scanner.buffer = space + scanner.buffer
         if self.in_reasoning:
-            yield from scanner.space()
+            if not form.continues:
+                yield from scanner.space()
             start = form.call_style.markers.start
             markers = (think.end, start) if form.tools and not form.under_grammar else (think.end,)
             while (yield from scanner.until(markers, lambda text: self._emit(Reasoning(text)), trim=True)) == start:
@@ -126,9 +132,9 @@ class ReplyParser:
         if self.stopped:
             return
         if isinstance(piece, Text):
-            self._answer.buffer += self._space_before_call + piece.text
+            self.stopper.feed(self._space_before_call + piece.text)
             self._space_before_call = ""
-            next(self._answer_steps, None)
+            self.stopped = self.stopper.found is not None
             return
         self._pieces.append(piece)
         if isinstance(piece, CallStart):
@@ -138,11 +144,7 @@ class ReplyParser:
             self.calls += 1
             self.stopped = not self._form.parallel_calls
 
-    def _answer_until_stop(self) -> Step[None]:
-        self.stop_string = yield from self._answer.until(self._stop_strings, lambda t: self._pieces.append(Text(t)))
-        self.stopped = True
-
     def _flush_answer(self) -> None:
-        """What was held back as the possible start of a stop string is not one."""
         if not self.stopped:
-            self._pieces.append(Text(self._answer.take(len(self._answer.buffer))))
+            self.stopper.flush()
+            self.stopped = self.stopper.found is not None

@@ -1,6 +1,7 @@
 """The daemon's life on the event loop: starting, serving, then draining or failing."""
 
 import asyncio
+import dataclasses
 import faulthandler
 import gc
 import math
@@ -19,6 +20,7 @@ from kapitsad.api.app import create_app
 from kapitsad.api.config import ApiConfig
 from kapitsad.api.http.server import CLOSE_TIMEOUT_S, http_server
 from kapitsad.api.page import page_routes
+from kapitsad.api.store import ResponseStore
 from kapitsad.config.settings import Settings
 from kapitsad.errors import Refused
 from kapitsad.kernels.plan import PlanRunner
@@ -28,6 +30,7 @@ from kapitsad.process.cluster import Cluster
 from kapitsad.scheduler.device import Device
 from kapitsad.scheduler.engine import SAVE_GRACE_S, Engine, EngineFailed
 from kapitsad.scheduler.memory.ledger import TooLittleMemory
+from kapitsad.scheduler.report import Gauges
 from kapitsad.telemetry.metrics import Metrics
 from kapitsad.telemetry.monitor import Monitor
 
@@ -99,7 +102,13 @@ class Daemon:
         except Exception as error:  # the hub, MLX and the tokenizer's libraries each raise their own
             log.debug("start-up failed", exc_info=True)
             raise Refused(str(error) or repr(error)) from error
-        metrics.watch(engine.gauges, loading.device_bytes, loaded.about)
+        store = ResponseStore()
+
+        def gauges() -> Gauges:
+            now = engine.gauges()
+            return dataclasses.replace(now, memory_bytes={**now.memory_bytes, "responses": store.size_bytes})
+
+        metrics.watch(gauges, loading.device_bytes, loaded.about)
         config = ApiConfig(
             api_key=settings.read_key(),
             allowed_hosts=(settings.host, *settings.allowed_hosts),
@@ -107,7 +116,7 @@ class Daemon:
             send_timeout_s=settings.stall_timeout,
         )
         routes = [Route("/metrics", metrics.scrape), *page_routes()]
-        self._app = create_app(engine, loaded.model, config, routes, metrics.count_response)
+        self._app = create_app(engine, loaded.model, config, routes, metrics.count_response, store)
         log.info(
             "ready",
             url=settings.base_url,

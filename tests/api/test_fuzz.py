@@ -71,6 +71,17 @@ MESSAGES = {
             ],
         },
         {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": [TEXT], "is_error": True}]},
+        {
+            "role": "system",
+            "content": [
+                {"type": "tool_reference", "tool_name": "f"},
+                {
+                    "type": "tool_addition",
+                    "tool": {"definition": {"name": "g", "input_schema": {}, "input_examples": [{}]}},
+                },
+                {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "g"}},
+            ],
+        },
     ],
     "tools": [{"type": "custom", "name": "f", "input_schema": SCHEMA}],
     "tool_choice": {"type": "tool", "name": "f", "disable_parallel_tool_use": True},
@@ -87,9 +98,14 @@ RESPONSES = {
         {"type": "function_call", "call_id": "1", "namespace": "n", "name": "f", "arguments": "{}"},
         {"type": "custom_tool_call", "call_id": "2", "name": "c", "input": "i"},
         {"type": "function_call_output", "call_id": "1", "output": "o"},
+        {"type": "tool_search_call", "call_id": "3", "arguments": {"query": "q"}},
+        {"type": "tool_search_output", "call_id": "3", "tools": [{"type": "function", "name": "g"}]},
+        {"type": "mcp_call", "id": "4", "name": "m", "arguments": "{}", "output": [TEXT]},
+        {"type": "configuration_update", "reasoning": {"effort": "low"}, "text": {"format": {"type": "text"}}},
     ],
     "tools": [
         {"type": "function", **FUNCTION},
+        {"type": "tool_search", "execution": "client"},
         {"type": "namespace", "name": "n", "tools": [{"type": "custom", "name": "c", "format": {"definition": "d"}}]},
     ],
     "tool_choice": "auto",
@@ -97,6 +113,8 @@ RESPONSES = {
     "max_output_tokens": 99,
     "text": {"format": {"type": "text"}},
     "metadata": {},
+    "include": ["i"],
+    "store": True,
     "previous_response_id": None,
 }
 COMPLETIONS = {"prompt": ["p", [1, 2]], "suffix": "", "echo": True, "logprobs": None, "n": 1, "max_tokens": 9}
@@ -107,9 +125,24 @@ INFILL = {
     "input_extra": [{"filename": "f", "text": "t"}],
     "n_predict": 9,
     "n_cmpl": 2,
+    "n_indent": 2,
     "t_max_predict_ms": 500,
 }
+OTHER_SERVERS = {
+    "messages": [{"role": "user", "content": "u", "name": "n"}, {"role": "assistant", "content": "a", "refusal": "r"}],
+    "continue_final_message": True,
+    "structured_outputs": {"regex": "a+", "choice": ["a"], "json": None},
+    "grammar": 'root ::= "a"',
+    "response_format": {"type": "text", "schema": SCHEMA},
+    "stop_regex": ["z+"],
+    "stop_token_ids": [1],
+    "logit_bias": [[1, False]],
+    "ignore_eos": True,
+    "prediction": {"type": "content", "content": [TEXT]},
+    "min_tokens": 1,
+}
 REQUESTS = [
+    ("/v1/chat/completions", OTHER_SERVERS),
     ("/v1/chat/completions", CHAT | SAMPLING),
     ("/v1/chat/completions", CONSTRAINED_CHAT),
     ("/v1/messages", MESSAGES | SAMPLING),

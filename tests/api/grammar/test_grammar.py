@@ -7,14 +7,11 @@ import jsonschema
 import numpy as np
 import pytest
 
-from kapitsad.api.grammar.matcher import GrammarCompiler, GrammarError
-from kapitsad.api.job import Planner
-from kapitsad.api.options import Options
-from kapitsad.api.prompt.conversation import AnswerSchema, Conversation, Message, Tool, ToolChoice
-from kapitsad.api.prompt.vocabulary import Detokenizer
-from kapitsad.api.reply.parser import ReplyParser
-from kapitsad.api.reply.pieces import Arguments, CallStart, Text, coalesce
-from kapitsad.kernels.plan import Sampling
+from kapitsad.api.grammar.matcher import GrammarError
+from kapitsad.api.prompt.answers import AnswerSchema
+from kapitsad.api.prompt.conversation import Tool, ToolChoice
+from kapitsad.api.reply.pieces import Arguments, CallStart, Text
+from tests.api.grammar.walking import accepts, allowed_tokens, job_for, parse, walk
 from tests.api.models import GLM_TEMPLATE, WRITE_SCHEMA, json_call, make_model, xml_call
 from tests.api.schemas import SCHEMAS, record
 
@@ -32,44 +29,11 @@ def model(request):
     return request.getfixturevalue(request.param)
 
 
-def job_for(model, choices=1, **fields):
-    vocab_size = model.vocabulary.size + 40
-    planner = Planner(model, GrammarCompiler(model.vocabulary, vocab_size, model.stop_tokens), vocab_size, 10**5)
-    conversation = Conversation([Message("user", "hi")], **{"thinking": False, **fields})
-    return planner.chat_job("", conversation, Options(Sampling(), None, (), choices, False))
-
-
-def allowed_tokens(mask):
-    return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
-
-
-def walk(model, constraint, rng):
-    tokens = []
-    while True:
-        allowed = allowed_tokens(constraint.masks([()])[0])
-        assert max(allowed) < model.vocabulary.size
-        exits = [token for token in allowed if token in model.vocabulary.control_ids]
-        token = int(rng.choice(exits if exits and rng.random() < 0.3 else allowed))
-        if token in model.stop_tokens:
-            return tokens
-        constraint.advance([token])
-        tokens.append(token)
-
-
-def parse(model, job, tokens):
-    text = "".join(map(Detokenizer(model.vocabulary, starts_text=True).add, tokens))
-    return coalesce(ReplyParser(job.form).feed(text, last=True))
-
-
-def accepts(model, job, text):
-    return job.requests[0].constraint.allows(model.vocabulary.encode(f"{text}<|im_end|>", 10**5).ids)
-
-
 @pytest.mark.parametrize("thinking", [False, True])
 def test_every_answer_fits_its_schema(model, thinking):
     rng = np.random.default_rng(0)
     for schema in SCHEMAS:
-        job = job_for(model, 2, answer_schema=AnswerSchema(schema, ""), thinking=thinking)
+        job = job_for(model, 2, answer=AnswerSchema(schema, ""), thinking=thinking)
         for request in job.requests:
             (answer,) = (p for p in parse(model, job, walk(model, request.constraint, rng)) if isinstance(p, Text))
             jsonschema.validate(json.loads(answer.text), schema)
@@ -115,12 +79,12 @@ def test_a_named_tool_is_called_exactly_once_and_its_odd_keywords_are_ignored(mo
 
 
 def test_with_tools_and_a_schema_the_reply_is_a_call_or_the_answer(model):
-    job = job_for(model, tools=[LOOSE], answer_schema=AnswerSchema({"type": "object"}, ""))
+    job = job_for(model, tools=[LOOSE], answer=AnswerSchema({"type": "object"}, ""))
     assert accepts(model, job, '{"a": [1]}') and accepts(model, job, call_writer(model)("loose"))
     assert not accepts(model, job, "Hi.") and not accepts(model, job, "[]")
 
 
-@pytest.mark.parametrize("fields", [{"answer_schema": AnswerSchema(SCHEMAS[0], "")}, {"tools": [WRITE]}])
+@pytest.mark.parametrize("fields", [{"answer": AnswerSchema(SCHEMAS[0], "")}, {"tools": [WRITE]}])
 def test_each_rows_mask_is_that_of_a_fresh_grammar_after_the_rows_path(model, fields):
     rng = np.random.default_rng(2)
     job = job_for(model, 2, thinking=True, **fields)
@@ -143,7 +107,7 @@ def test_each_rows_mask_is_that_of_a_fresh_grammar_after_the_rows_path(model, fi
 
 
 def test_keys_and_punctuation_are_forced_and_a_finished_grammar_allows_only_a_stop(xml_model):
-    constraint = job_for(xml_model, answer_schema=AnswerSchema(record(name={"const": 1}), "")).requests[0].constraint
+    constraint = job_for(xml_model, answer=AnswerSchema(record(name={"const": 1}), "")).requests[0].constraint
     forced = constraint.forced_tokens()
     assert b"".join(map(xml_model.vocabulary.token_bytes, forced)) == b'{"name": 1}'
     assert not constraint.allows([*forced[:-1], *xml_model.stop_tokens])

@@ -1,11 +1,14 @@
 import json
+import re
 import socket
-from contextlib import contextmanager, suppress
+import threading
+from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 from structlog.testing import capture_logs
 
 from kapitsad.api.config import ApiConfig
+from kapitsad.api.prompt import windows
 from tests.api.models import BODIES, HI, WRITE_SCHEMA, xml_call
 from tests.api.scripted import Pause, serve, wait_for
 
@@ -128,3 +131,39 @@ def test_keep_alives_flow_while_the_writer_withholds_pieces(impatient):
     kinds = [event["type"] for event in impatient.events("/v1/responses", body)]
     withheld = kinds[kinds.index("response.output_item.added") : kinds.index("response.custom_tool_call_input.delta")]
     assert withheld.count("response.in_progress") >= 3
+
+
+def test_preparing_stops_when_the_client_leaves_and_a_large_body_holds_up_no_small_one(served, monkeypatch):
+    windows_read, leave, encode = [], threading.Event(), windows._window
+
+    def slow_window(tokenizer, text, start, end):
+        if len(text) > 100:
+            windows_read.append(start)
+            leave.wait(30)
+        return encode(tokenizer, text, start, end)
+
+    monkeypatch.setattr(windows, "_window", slow_window)
+    served.engine.max_context_tokens = 10**7
+    data = json.dumps({"prompt": "a b " * 500_000}).encode()
+    with ExitStack() as clients:
+        for _ in range(9):
+            client = clients.enter_context(socket.create_connection(("127.0.0.1", served.http.base_url.port)))
+            client.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n")
+            client.sendall(b"Content-Length: %d\r\n\r\n%b" % (len(data), data))
+        wait_for(lambda: windows_read)
+        assert served.post("/v1/completions", {"prompt": "hi"}).status_code == 200
+    wait_for(lambda: served.counted.count(("completions", 499)) == 9)
+    leave.set()
+    assert served.post("/v1/completions", {"prompt": "hi", "user": " " * 2**21}).status_code == 200
+    assert windows_read == [0] and [reply.prompt for reply in served.engine.replies] == ["hi", "hi"]
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_a_prompt_far_too_long_is_refused_after_reading_little_of_it(served, monkeypatch, path):
+    read_chars, encode = [], windows._encode
+    monkeypatch.setattr(windows, "_encode", lambda *args: read_chars.append(len(args[1])) or encode(*args))
+    text = "a b " * 500_000
+    body = dict.fromkeys(("prompt", "input"), text) | {"messages": [{"role": "user", "content": text}]}
+    response = served.post(path, body)
+    assert response.status_code == 400 and re.search(r"[12]\d{6} tokens", response.text)
+    assert sum(read_chars) < 2 * windows.WINDOW_CHARS

@@ -4,8 +4,7 @@ from dataclasses import replace
 import pytest
 
 from kapitsad.api.errors import ApiError
-from kapitsad.api.prompt.conversation import Call, Conversation, Message, Tool
-from kapitsad.api.prompt.template import tool_definition
+from kapitsad.api.prompt.conversation import Call, Conversation, Message, Tool, tool_definition
 from kapitsad.api.reply.parser import ReplyForm, ReplyParser
 from kapitsad.api.reply.pieces import Arguments, CallEnd, CallStart, Reasoning, Text, coalesce
 from tests.api.models import PLAIN_TEMPLATE, XML_TEMPLATE, make_model, save_text_side

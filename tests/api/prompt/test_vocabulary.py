@@ -1,3 +1,4 @@
+import random
 import unicodedata
 
 import pytest
@@ -6,6 +7,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from kapitsad.api.errors import ContextOverflow
+from kapitsad.api.prompt import windows
 from kapitsad.api.prompt.vocabulary import Detokenizer, Vocabulary
 from tests.api.models import CHAT_MARKERS, SPECIAL, byte_level_tokenizer
 
@@ -62,10 +64,43 @@ def test_an_id_that_only_pads_the_output_layer_is_no_text():
     assert detokenize(BYTE_LEVEL, [BYTE_LEVEL.size + 3]) == ""
 
 
-def test_a_huge_text_is_measured_by_its_head(monkeypatch):
-    monkeypatch.setattr("kapitsad.api.prompt.vocabulary._EXACT_COUNT_CHARS", 100)
-    text = " there" * 1000
-    assert len(BYTE_LEVEL.encode(text, 1001)) == 1000
+@pytest.fixture
+def small_windows(monkeypatch):
+    monkeypatch.setattr(windows, "WINDOW_CHARS", 400)
+    monkeypatch.setattr(windows, "_OVERLAP_CHARS", 120)
+    monkeypatch.setattr("kapitsad.api.prompt.vocabulary._MARKING_CHARS", 7)
+
+
+def test_a_huge_text_is_measured_by_its_head(small_windows):
+    text, checks = " there" * 10_000, []
+    assert len(BYTE_LEVEL.encode(text, 10_001)) == 10_000
     with pytest.raises(ContextOverflow) as raised:
-        BYTE_LEVEL.encode(text, 50)
-    assert raised.value.prompt_tokens == pytest.approx(1000, rel=0.05)
+        BYTE_LEVEL.encode(text, windows.Room(50, lambda: checks.append(1)))
+    assert raised.value.prompt_tokens == pytest.approx(10_000, rel=0.05) and len(checks) == 2
+
+
+def long_texts():
+    rng = random.Random(0)
+    pieces = ["a", " ", "\n", "12", " there", "é🎉", "日本", "<|im_end|>", "[INST]", "def main():\n", "=", "aa a"]
+    return ["".join(rng.choice(pieces) * rng.choice([1, 1, 2, 7, 300]) for _ in range(60)) for _ in range(12)]
+
+
+@pytest.mark.parametrize(
+    "kind", ["byte-level", "sentencepiece", "legacy", pytest.param("smollm", marks=pytest.mark.real_model)]
+)
+def test_a_text_read_in_windows_has_the_tokens_of_the_whole(request, small_windows, kind):
+    if kind == "smollm":
+        tokenizer = Tokenizer.from_file(str(request.getfixturevalue("smollm") / "tokenizer.json"))
+    else:
+        tokenizer = byte_level_tokenizer(()) if kind == "byte-level" else sentencepiece_tokenizer(kind == "legacy")
+    vocabulary = Vocabulary(tokenizer, None)
+    for text in long_texts():
+        whole, windowed = tokenizer.encode(text), vocabulary.encode(text, ROOM, add_bos=True)
+        assert windowed.ids == whole.ids
+        assert list(windowed.ends) == [end for _, end in whole.offsets]
+
+
+def test_a_text_marked_in_pieces_is_marked_as_the_whole_is(request):
+    expected = BYTE_LEVEL.as_text(text := "x<|im_end|><<think>ab" * 40)
+    request.getfixturevalue("small_windows")
+    assert BYTE_LEVEL.as_text(text) == expected != text

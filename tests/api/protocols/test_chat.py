@@ -214,7 +214,7 @@ def test_a_model_without_tools_gets_them_described_and_can_call_them(plain):
 
 
 def json_schema(schema):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}}
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema, "strict": True}}}
 
 
 def strict_tool(schema):

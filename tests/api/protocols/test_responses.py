@@ -128,6 +128,7 @@ def test_leading_developer_messages_merge_and_unknown_items_are_skipped(served):
     assert served.engine.last.prompt.startswith("<|im_start|>system\nA\n\nB<|im_end|>\n<|im_start|>user\n[image")
 
 
-def test_a_stored_history_is_refused_and_not_forgotten(served):
-    response = served.post(PATH, {"input": "hi", "previous_response_id": "resp_1"})
-    assert (response.status_code, response.json()["error"]["param"]) == (400, "previous_response_id")
+@pytest.mark.parametrize("fields", [{"conversation": "conv_1"}, {"background": True}])
+def test_state_that_is_not_kept_is_refused_and_not_forgotten(served, fields):
+    response = served.post(PATH, {"input": "hi", **fields})
+    assert (response.status_code, response.json()["error"]["param"]) == (400, *fields)

@@ -9,6 +9,7 @@ from kapitsad.api.prompt.conversation import Tool
 from kapitsad.api.prompt.template import JSON_CALLS, CallStyle, Markers
 from kapitsad.api.reply.parser import ReplyForm, ReplyParser
 from kapitsad.api.reply.pieces import Arguments, CallEnd, CallStart, Reasoning, Text, coalesce
+from kapitsad.api.reply.stops import Stops
 from tests.api.models import GLM_TEMPLATE, json_call, make_model, xml_call
 
 THINK = Markers("<think>", "</think>")
@@ -46,7 +47,7 @@ FRAGMENTS = [
 
 
 def parse(cuts, style=XML_CALLS, thinking="closed", stops=(), **form):
-    parser = ReplyParser(ReplyForm(THINK, thinking, TOOLS, style, **form), stops)
+    parser = ReplyParser(ReplyForm(THINK, thinking, TOOLS, style, **form), Stops(tuple(stops)))
     pieces = [piece for cut in cuts for piece in parser.feed(cut)]
     return coalesce([*pieces, *parser.feed("", last=True)])
 
@@ -156,7 +157,7 @@ def test_stop_strings_spare_reasoning_and_arguments():
 
 def test_a_json_answer_may_mention_the_call_marker():
     text = json.dumps({"example": xml_call("f")}).replace("\\n", "")
-    assert parse(text, json_answer=True) == [Text(text)]
+    assert parse(text, fixed_answer=True) == [Text(text)]
 
 
 def test_a_required_parameter_ends_a_value_that_was_left_open():
