@@ -21,13 +21,18 @@ class _Unusable(ValueError):
         self.path = ""
 
 
-def load_json(text: str | bytes, *, strict: bool = True) -> Any:
+def load_json(text: str | bytes, *, strict: bool = True, check: Callable[[], None] = lambda: None) -> Any:
     """Parse JSON into values that can be tokenized and written out again. Raises ValueError.
 
-    Unless `strict`, strings may hold raw line breaks and tabs, as models write them.
+    Unless `strict`, strings may hold raw line breaks and tabs, as models write them. `check` may raise to give up.
     """
+
+    def checked(value: Json) -> Json:
+        check()  # any Python code here also lets other threads run, which the parser by itself does not
+        return value
+
     try:
-        return _cleaned(json.loads(text, strict=strict), MAX_NESTING)
+        return _cleaned(json.loads(text, strict=strict, object_hook=checked), MAX_NESTING)
     except RecursionError:
         raise ValueError(f"it is nested more than {MAX_NESTING} levels deep") from None
 
@@ -45,6 +50,8 @@ def _cleaned(value: Any, depth_left: int) -> Any:
     if isinstance(value, dict) and not all(map(str.isascii, value)):
         value = {_cleaned(key, 0): item for key, item in value.items()}
     for key in value if isinstance(value, dict) else range(len(value)):
+        if type(value[key]) is int:  # a prompt may be a million token ids
+            continue
         try:
             value[key] = _cleaned(value[key], depth_left - 1)
         except _Unusable as error:
@@ -69,7 +76,7 @@ def check_marks(texts: Sequence[bytes]) -> None:
 def parse_body(body: bytes, remarks: Remarks, check: Callable[[], None]) -> "Fields":
     check_marks([body])
     try:
-        value = load_json(body)
+        value = load_json(body, check=check)
     except _Unusable as error:
         raise BadField(error.path.removeprefix(".") or "body", str(error)) from None
     except ValueError as error:

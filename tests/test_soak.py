@@ -3,7 +3,10 @@
 import asyncio
 import gc
 import random
+import re
+from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import mlx.core as mx
 import pytest
 
@@ -11,8 +14,11 @@ from kapitsad.kernels.targets.load import TargetOptions, load_target
 from kapitsad.scheduler import stream
 from kapitsad.scheduler.memory import pool
 from kapitsad.scheduler.request import Tokens
+from tests.api import heavy
+from tests.api.models import BODIES, XML_TEMPLATE, save_text_side
 from tests.checkpoints import save_tiny
 from tests.fakes import in_turn, limit_for, request, running, until
+from tests.serving import serving, wait_until
 
 CLIENTS = 32
 
@@ -82,3 +88,41 @@ async def test_no_request_is_lost_or_crossed_and_nothing_stays_held(tmp_path, mo
     assert late_bytes < 1.25 * early_bytes
     assert sum(preemptions) > 0
     assert mx.get_peak_memory() - before_bytes + mx.get_cache_memory() <= limit_bytes
+
+
+def test_heavy_and_abandoned_requests_leave_ordinary_replies_as_they_were(tmp_path):
+    """Through HTTP. What they cost in time and memory is measured by tests/api/benchmarks/bounds.py."""
+    folder = save_tiny(tmp_path / "model", "qwen3", vocab_size=512, max_position_embeddings=4096)
+    quick = ("references with siblings", "an exploding pattern", "an exploding grammar", "a backtracking stop")
+    loads = [*heavy.by_size(60_000).values(), *(heavy.SMALL[name] for name in quick)]
+    ordinary = [(path, {**body, "max_tokens": 6, "max_output_tokens": 6}) for path, body in BODIES.items()]
+    rng = random.Random(0)
+    jobs = [(*job, None) for job in [*loads, *ordinary * 4]] + [(*job, rng.random() / 20) for job in loads]
+    rng.shuffle(jobs)
+
+    with (
+        serving(save_text_side(folder, XML_TEMPLATE)) as daemon,
+        httpx.Client(base_url=daemon.url, timeout=120, trust_env=False) as http,
+    ):
+
+        def send(path, body, patience_s):
+            """The status and the texts, or None if the client gives up first."""
+            try:
+                response = http.post(path, json={"max_tokens": 4, **body}, timeout=patience_s or 120)
+            except httpx.TimeoutException:
+                assert patience_s
+                return None
+            return response.status_code, re.findall(r'"(?:text|content)":"((?:[^"\\]|\\.)*)"', response.text)
+
+        solo = [send(*job, None) for job in ordinary]
+        with ThreadPoolExecutor(8) as clients:
+            results = list(clients.map(lambda job: send(*job), jobs))
+        wait_until(lambda: "kapitsad_requests_running 0.0" in http.get("/metrics").text)
+        assert re.search(r'memory_bytes{use="responses"} [1-9]', http.get("/metrics").text)
+        daemon_log = daemon.output
+
+    assert all(status == 200 and texts for status, texts in solo)
+    assert {result[0] for result in results if result} == {200, 400}
+    for (path, body, _), result in zip(jobs, results, strict=True):
+        assert (path, body) not in ordinary or result == solo[ordinary.index((path, body))]
+    assert '"level": "error"' not in daemon_log and daemon.process.returncode == 0

@@ -23,6 +23,7 @@ LIMITS: dict[str, Any] = {
     "verbose_errors": False,  # the verbose ones quote the reply, and would reach the log
 }
 UNSATISFIABLE = "no text can satisfy it"
+_EXACT_CHARS = 1024
 _SEPARATOR = "\x02"
 
 
@@ -56,6 +57,8 @@ class _Tokenizer:
     def __call__(self, data: bytes) -> list[int]:
         """The model's own tokens for a text that the grammar forces. They must spell exactly that text."""
         vocabulary, text = self._vocabulary, data.decode()
+        if self.index and len(text) > _EXACT_CHARS:  # it is asked again at every token, so a long text must be cheap
+            return self(text[:_EXACT_CHARS].encode()) + self.index.greedy_tokenize(text[_EXACT_CHARS:])
         # SentencePiece would put a space before the text, so something that merges with nothing goes first.
         tokens = vocabulary.encode_short(_SEPARATOR * vocabulary.pads_first_word + vocabulary.as_text(text))
         spellings = list(map(vocabulary.token_bytes, tokens))

@@ -27,12 +27,13 @@ MAX_DELAY_S, FIXED_BYTES, BYTES_A_BODY_BYTE = 1.0, 300e6, 10
 
 
 def resident_bytes(pid):
-    """Of the daemon and the processes below it. Pages that a fork shares with its parent count twice."""
-    listing = subprocess.run(["ps", "-A", "-o", "pid=,ppid=,rss="], capture_output=True, text=True, check=True)
-    rows, family = [tuple(map(int, line.split())) for line in listing.stdout.splitlines()], {pid}
+    """Of the daemon and the processes that try its grammars. Pages that a fork shares with its parent count twice."""
+    listing = subprocess.run(["ps", "-Aww", "-o", "pid=,ppid=,rss=,args="], capture_output=True, text=True, check=True)
+    rows = [(*map(int, line.split()[:3]), "trial_server" in line) for line in listing.stdout.splitlines()]
+    family = {pid}
     for _ in range(2):
-        family |= {child for child, parent, _ in rows if parent in family}
-    return 1024 * sum(kib for member, _, kib in rows if member in family)
+        family |= {child for child, parent, _, is_trial in rows if parent in family and is_trial}
+    return 1024 * sum(kib for member, _, kib, _ in rows if member in family)
 
 
 def longest_token_gap_s(client, done):
@@ -106,6 +107,7 @@ def main():
             serving(model, "--max-context", options.context) as daemon,
             httpx.Client(base_url=daemon.url, timeout=300, trust_env=False) as client,
         ):
+            client.post("/v1/completions", json={"prompt": "a", "max_tokens": 8}).raise_for_status()
             print(f"{'request':26}{'MB':>8}{'status':>7}{'s':>8}{'added MB':>10}{'token s':>9}{'health s':>10}")
             fixed = heavy.SMALL | {"many logprobs": heavy.MANY_LOGPROBS}
             for size_mb in [None, *options.sizes]:
