@@ -31,6 +31,7 @@ class _Choice:
         self._budget_ms = job.options.line_budget_ms
         self._detokenizer = Detokenizer(vocabulary, starts_text=job.starts_text, hidden=job.hidden_tokens)
         self._parser = ReplyParser(job.form, job.options.stops)
+        self._min_tokens = job.options.min_tokens
         self._tokens = 0
         self._reasoning_tokens = 0
         self._first_token_s: float | None = None
@@ -44,6 +45,7 @@ class _Choice:
             text = self._detokenizer.add(token)
             if at_last_line := out_of_time and "\n" in text:
                 text = text[: text.index("\n")]
+            parser.stopper.is_early = self._tokens < self._min_tokens
             self._tokens += 1
             self._reasoning_tokens += parser.in_reasoning
             content += parser.feed(text)

@@ -1,6 +1,7 @@
 """Turn what a client asked for into the engine's requests. This is the slow part, and runs off the event loop."""
 
 import hashlib
+import sys
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,6 +20,7 @@ from kapitsad.api.reply.parser import ReplyForm
 from kapitsad.api.store import ResponseStore
 from kapitsad.scheduler.request import Request
 
+_PREDICTED_CHARS_A_TOKEN = 6
 _COUNTED_TOKENS = 2**21
 
 
@@ -64,6 +66,13 @@ class Planner:
 
     def text_prompt(self, text: str, *, add_bos: bool = True) -> list[int]:
         return self.model.vocabulary.encode(text, self.room, add_bos=add_bos).ids
+
+    def prediction(self, text: str) -> list[int]:
+        """It is only a guess at the reply, so one that is longer than any reply is cut and not refused."""
+        vocabulary = self.model.vocabulary
+        head = vocabulary.as_text(text[: _PREDICTED_CHARS_A_TOKEN * self.context_tokens])
+        tokens = vocabulary.encode(head, Room(sys.maxsize, self.check)).ids[: self.context_tokens]
+        return [token for token in tokens if token < self.vocab_size]
 
     def raw_job(
         self, id_prefix: str, prompts: Sequence[Sequence[int]], options: Options, answer: Answer | None = None
@@ -160,6 +169,8 @@ class Planner:
                 constraint=constraint.copy() if constraint and index else constraint,
                 boundaries=prompt.boundaries,
                 trace=options.trace,
+                min_tokens=options.min_tokens,
+                prediction=options.prediction,
             )
             for choice in range(options.choices)
         ]

@@ -32,6 +32,8 @@ class Options:
     stop_tokens: frozenset[int] = frozenset()
     """Besides the model's own."""
     ignores_eos: bool = False
+    min_tokens: int = 0
+    prediction: Sequence[int] = ()
 
 
 def read_sampling(body: Fields, defaults: Sampling) -> Sampling:
@@ -77,6 +79,7 @@ class OptionsReader:
             body.flag("stream", False),
             stop_tokens=self._read_stop_tokens(body),
             ignores_eos=body.flag("ignore_eos", False),
+            min_tokens=body.integer(_first_of(body, "min_tokens", "min_new_tokens"), 0, 2**31 - 1, 0),
         )
 
     def _read_stop_tokens(self, body: Fields) -> frozenset[int]:

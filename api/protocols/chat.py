@@ -6,7 +6,7 @@ from kapitsad.api.config import MAX_TOP_LOGPROBS
 from kapitsad.api.fields import Fields, Json
 from kapitsad.api.job import Job, Planner, new_id
 from kapitsad.api.model import ServedModel
-from kapitsad.api.protocols.chat_input import read_conversation
+from kapitsad.api.protocols.chat_input import read_conversation, read_prediction
 from kapitsad.api.protocols.choices import ChoicesWriter, finite, wants_usage
 from kapitsad.api.protocols.writer import EventForm, Events, Writer
 from kapitsad.api.reply.pieces import Arguments, CallStart, End, Piece, Reasoning, Scores, Text
@@ -25,6 +25,8 @@ def accept(body: Fields, planner: Planner) -> Writer:
         choices_field="n",
     )
     options = replace(options, trace=body.child("kapitsad").flag("trace", False) and options.stream)
+    if predicted := read_prediction(body.child("prediction")):
+        options = replace(options, prediction=planner.prediction(predicted))
     stream_usage = wants_usage(body)
     job = planner.chat_job("chatcmpl-", read_conversation(body), options)
     return ChatWriter(job, planner.model, stream_usage=stream_usage)

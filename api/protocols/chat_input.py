@@ -50,6 +50,12 @@ def read_conversation(body: Fields) -> Conversation:
     )
 
 
+def read_prediction(prediction: Fields) -> str:
+    """Its parts are pieces of one text, so nothing goes between them."""
+    prediction.one_of("type", ("content",), "content")
+    return "".join(part.text("text", "") for part in read_parts(prediction, "content"))
+
+
 def _read_message(message: Fields, toolbox: Toolbox) -> Message:
     role = message.one_of("role", ("system", "developer", "user", "assistant", "tool", "function"))
     if role in ("tool", "function"):

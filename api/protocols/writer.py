@@ -47,6 +47,8 @@ class Usage:
     cached_tokens: int
     completion_tokens: int
     reasoning_tokens: int
+    accepted_prediction_tokens: int
+    rejected_prediction_tokens: int
     kapitsad: Json
 
 
@@ -97,6 +99,8 @@ class Writer(ABC):
             cached_tokens=sum(s.cached_tokens for s in stats[::step]),
             completion_tokens=sum(end.completion_tokens for end in ends),
             reasoning_tokens=sum(end.reasoning_tokens for end in ends),
+            accepted_prediction_tokens=sum(s.accepted_prediction_tokens for s in stats),
+            rejected_prediction_tokens=sum(s.rejected_prediction_tokens for s in stats),
             kapitsad={
                 "cycles": cycles,
                 "mean_rows": round(sum(s.mean_rows * s.cycles for s in stats) / max(cycles, 1), 3),

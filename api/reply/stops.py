@@ -29,11 +29,13 @@ class Stopper:
         self._steps = self._until_string()
         self._passed = self._held = ""
         self._allowance_s = _SEARCH_ALLOWANCE_S
-        self.is_armed = bool(stops.strings or stops.pattern)
+        self._has_stops = bool(stops.strings or stops.pattern)
+        self.is_early = False
+        """The reply is too short to end, so its text is not searched."""
         self.found: str | None = None
 
     def feed(self, text: str) -> None:
-        if self.is_armed:
+        if self._has_stops and not self.is_early:
             self._scanner.buffer += text
             next(self._steps, None)
         else:

@@ -67,6 +67,16 @@ def test_every_api_streams_the_same_greedy_reply(client, claude):
     assert "".join(chunk.choices[0].text for chunk in chunks) == " 5, 6, "
 
 
+def test_a_prediction_is_counted_and_does_not_change_the_reply(client):
+    fields = {"model": "m", "messages": [{"role": "user", "content": "Describe a cat."}], "max_tokens": 40}
+    plain = client.chat.completions.create(**fields)
+    text = plain.choices[0].message.content
+    predicted = client.chat.completions.create(**fields, prediction={"type": "content", "content": text})
+    assert predicted.choices[0].message.content == text
+    accepted = [reply.usage.completion_tokens_details.accepted_prediction_tokens for reply in (plain, predicted)]
+    assert accepted[0] == 0 < accepted[1]
+
+
 def test_a_forced_call_fits_its_schema(claude):
     tool = {"name": "note", "input_schema": SCHEMAS[1]}
     choice = {"type": "tool", "name": "note"}

@@ -101,6 +101,15 @@ def test_each_choice_has_its_own_seed_and_the_prompt_counts_once(served, chat):
     assert reply.usage.prompt_tokens == len(served.engine.last.request.prompt)
 
 
+def test_a_prediction_reaches_the_engine_as_text_and_is_cut_at_the_context(served, chat, xml_model):
+    chat(prediction={"type": "content", "content": [{"type": "text", "text": text} for text in ("a<|im_", "end|>")]})
+    predicted = served.engine.last.request.prediction
+    assert b"".join(map(xml_model.vocabulary.token_bytes, predicted)) == b"a<|im_end|>"
+    assert xml_model.stop_tokens.isdisjoint(predicted)
+    chat(prediction={"type": "content", "content": "x " * 10**5})
+    assert len(served.engine.last.request.prediction) == served.engine.max_context_tokens
+
+
 def test_logprobs_cover_every_token_and_stay_finite(served, chat):
     served.engine.script = "Hello 🎉"
     entries = chat(logprobs=True, top_logprobs=2).choices[0].logprobs.content

@@ -102,6 +102,13 @@ def test_a_reply_ends_where_it_is_told_to(served, tokens_per_cycle, fields, expe
     assert "".join(event["choices"][0]["text"] for event in events) == expected
 
 
+@pytest.mark.parametrize("name", ["min_tokens", "min_new_tokens"])
+def test_no_stop_string_ends_a_reply_before_its_least_length(served, name):
+    served.engine.script, least = "a;b;c;d", len(served.engine.encode("a;b;"))
+    reply = served.post(COMPLETIONS, {"prompt": "x", "stop": ";", name: least}).json()
+    assert (reply["choices"][0]["text"], served.engine.last.request.min_tokens) == ("a;b;c", least)
+
+
 def test_a_stop_pattern_that_backtracks_without_end_fails_its_own_request(served):
     served.engine.script = "a" * 200
     response = served.post(COMPLETIONS, {"prompt": "x", "stop_regex": r"(a|aa)+\1[bc]"})
