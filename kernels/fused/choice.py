@@ -31,6 +31,8 @@ BATCH_ROWS = (5, 1, 12)
 WANTED_BLOCKS = (640, 160, 40)
 """From what fills the largest GPU to what fills the smallest."""
 _NUM_TIMED_LAYERS = 6
+_CLEAR_WIN = 1.1
+"""A verdict is kept, so noise alone must not overturn the usual choice."""
 
 
 def can_fuse() -> bool:
@@ -126,7 +128,10 @@ def _check_attention(mixer: Attention, width: int, dtype: mx.Dtype) -> Verdict:
     longest = CONTEXTS[-1], [MIXER_ROWS[1][-1]]
     wanted_blocks = WANTED_BLOCKS[0]
     for fewer in WANTED_BLOCKS[1:]:
-        if trials.speedup(*(bench.passes(*longest, AttentionTuning(own)) for own in (wanted_blocks, fewer))) > 1.05:
+        if (
+            trials.speedup(*(bench.passes(*longest, AttentionTuning(own)) for own in (wanted_blocks, fewer)))
+            > _CLEAR_WIN
+        ):
             wanted_blocks = fewer
     speedups = {"a batch": bench.speedup(CONTEXTS[0], BATCH_ROWS, AttentionTuning(wanted_blocks))}
     lost = []
@@ -136,7 +141,7 @@ def _check_attention(mixer: Attention, width: int, dtype: mx.Dtype) -> Verdict:
             kernel = bench.speedup(context, [rows[-1]], AttentionTuning(wanted_blocks))
             built_in = bench.speedup(context, [rows[-1]], AttentionTuning(wanted_blocks, cases))
             speedups[f"{rows[-1]} after {context}"] = max(kernel, built_in)
-            lost += cases if built_in > kernel else []
+            lost += cases if built_in > _CLEAR_WIN * kernel else []
     return verdict(speedups, wanted_blocks=wanted_blocks, lost=lost)
 
 
@@ -219,4 +224,5 @@ def _check_transfers() -> Verdict:
 
         return work
 
+    round_trip(True)()
     return verdict({"a round trip": trials.speedup(round_trip(False), round_trip(True))})

@@ -234,8 +234,7 @@ def _attend_built_in(mixer: Attention, heads: Heads, span: Span, batch: Batch, l
     pages.store.write(layer, written, batch.cut(heads.keys_values, span))
     if seen:
         return mixer.attend(heads, [pages.read(layer, seen)], span, batch)
-    # A view waits for nothing. So the queries wait for the write, by way of its fence of zeros.
-    heads = heads._replace(queries=heads.queries + pages.store.fence[0].astype(pages.store.dtype))
+    mx.eval(pages.store.fence)  # MLX does not know that the view depends on the write
     output = mixer.attend(heads, [pages.view(layer, span.num_tokens + 1)], span, batch)
     pages.store.follow(as_fence(output))
     return output
@@ -245,7 +244,7 @@ def _places(pages: Pages, span: Span) -> tuple[Places, Places | None]:
     """Where the span's rows go, and all that they see, unless that can be read in place."""
     end = span.num_tokens + span.tree.num_rows
     written = pages.places(np.arange(span.num_tokens, end))
-    if span.tree.num_rows == 1 and pages.is_consecutive():
+    if span.tree.num_rows == 1 and not span.is_prefill and pages.is_consecutive():
         return written, None
     padded = end if span.is_prefill else ceil_div(end, GROWTH_TOKENS) * GROWTH_TOKENS  # as a reference's buffer is
     return written, pages.places(np.minimum(np.arange(padded), end - 1))

@@ -1,5 +1,6 @@
 """Plans on tiny models, against mlx-lm decoding the same tokens from nothing."""
 
+import gc
 import pickle
 
 import mlx.core as mx
@@ -103,3 +104,34 @@ def test_bfloat16_state_survives_an_export_bit_for_bit(tmp_path):
     original = verify(runner, [], [step(1, 5)]).picks[0]
     imported = verify(runner, [p.Import(2, PROMPT, exported)], [step(2, 5)]).picks[0]
     np.testing.assert_array_equal(imported.top_logprobs, original.top_logprobs)
+
+
+def test_a_step_ahead_is_run_again_if_a_wide_nucleus_changes_the_pick_that_it_followed(tmp_path):
+    runner = Runner(load_target(save_tiny(tmp_path, "qwen3", vocab_size=4096), TargetOptions(dtype="float32")))
+    picker = p.Picker(p.Sampling(temperature=50, top_p=0.99, logprobs=1), 3, 1)
+
+    def plan(seq_id, token, pend_path=()):
+        return p.Plan([] if pend_path else [p.Open(seq_id)], [p.Segment(seq_id, [token], [-1], pend_path, picker)])
+
+    first = runner.launch(plan(1, 5))
+    ahead = runner.launch(plan(1, 0, (0,)), first)
+    assumed, [token] = int(first.picks.tokens), runner.collect(first).picks[0].tokens
+    assert assumed != token
+    p.verify(runner, plan(2, 5))
+    actual, expected = runner.collect(ahead).picks[0], p.verify(runner, plan(2, int(token), (0,))).picks[0]
+    assert actual.tokens == expected.tokens
+    np.testing.assert_allclose(actual.top_logprobs, expected.top_logprobs, atol=1e-5)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5", "phi3"])
+def test_a_follow_up_turn_does_not_copy_the_conversations_keys_and_values(tmp_path, family):
+    sizes = {"num_hidden_layers": 4, "num_attention_heads": 2, "head_dim": 32, "eos_token_id": 0}
+    runner = Runner(load_target(save_tiny(tmp_path, family, **sizes), TargetOptions(dtype="float32")))
+    verify(runner, [p.Open(1)], [prefill(1, [7] * 2000)])
+    verify(runner, [p.Snapshot(1)], [prefill(1, [8] * 20)])
+    gc.collect()
+    mx.synchronize()
+    mx.reset_peak_memory()
+    before_bytes, layer_bytes = mx.get_active_memory(), 2000 * 2 * 2 * 32 * 4
+    verify(runner, [p.Restore(1, 2000)])
+    assert mx.get_peak_memory() - before_bytes < layer_bytes / 2

@@ -48,6 +48,22 @@ def test_a_dropped_sequence_frees_its_pages_without_the_garbage_collector(tmp_pa
         gc.enable()
 
 
+def test_a_write_that_fails_on_the_device_does_not_fail_later_passes(tmp_path, monkeypatch):
+    target, oracle = fused_pair(tmp_path, "qwen3", num_hidden_layers=1)
+    poisoned, evaluate = mx.ones(8, mx.uint32), mx.async_eval
+
+    def fail_on_poison(*arrays):
+        if arrays[0] is poisoned:
+            raise RuntimeError("the launch failed")
+        evaluate(*arrays)
+
+    monkeypatch.setattr(mx, "async_eval", fail_on_poison)
+    target._mixers.kv.follow(poisoned)
+    target._mixers.kv.reserve({})
+    assert target._mixers.kv.fence is not poisoned
+    np.testing.assert_allclose(run(target, target.new_state(), [1, 2]), oracle.logits([], [1, 2], [-1, 0]), atol=3e-4)
+
+
 def test_forks_share_whole_pages_and_go_their_own_ways_while_the_store_grows_and_shrinks(tmp_path):
     target, oracle = fused_pair(tmp_path, "qwen3", num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
     rng, store, live = np.random.default_rng(0), target._mixers.kv, [(target.new_state(), [])]

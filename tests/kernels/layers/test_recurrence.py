@@ -1,7 +1,9 @@
 import mlx.core as mx
 import numpy as np
 import pytest
+from mlx_lm.models.gated_delta import gated_delta_kernel
 
+from kapitsad.kernels.layers import recurrence
 from kapitsad.kernels.layers.batch import Batch
 from kapitsad.kernels.layers.recurrence import RecurrentCache, _scan_tree
 from kapitsad.kernels.layers.tree import Tree
@@ -33,3 +35,11 @@ def test_the_closed_form_equals_the_row_by_row_recurrence_in_float64(is_delta, l
     np.testing.assert_allclose(np.array(y)[:, 0], [states[row] @ q[row, 0] for row in range(count)], atol=2e-5)
     cache.flush(path_to(parents, count - 1))
     np.testing.assert_allclose(np.array(cache.state)[0], states[count - 1], atol=2e-5)
+
+
+@pytest.mark.parametrize(("heads", "is_covered"), [((16, 32), True), ((16, 48), True), ((8, 24), False)])
+def test_on_metal_a_prompt_takes_mlx_lms_kernel_where_mlx_has_none_for_its_heads(monkeypatch, heads, is_covered):
+    monkeypatch.setattr(recurrence, "is_on_gpu", lambda: True)
+    monkeypatch.setattr(mx.metal, "is_available", lambda: True)
+    scan = recurrence.Recurrence(*heads, 128, 128, *[None] * 6)._delta_scan()
+    assert scan is (mx.fast.gated_delta_update if is_covered else gated_delta_kernel)
