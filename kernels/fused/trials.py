@@ -12,7 +12,8 @@ from kapitsad.kernels.layers.attention import Attention
 from kapitsad.kernels.layers.linear import Norm
 from kapitsad.kernels.layers.recurrence import Recurrence
 
-_NUM_TIMINGS = 4
+_NUM_TIMINGS = 10
+"""The best of these counts, since a verdict is kept and the machine may be busy."""
 
 Work = Callable[[], list[mx.array]]
 
