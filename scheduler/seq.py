@@ -45,7 +45,7 @@ class Seq:
         """Its device state is fit to cache, even if the request failed."""
 
         self.grammar: Grammar | None = None
-        self.sources = OwnSources(self.num_prompt_tokens, max_tokens, request.prediction)
+        self.sources = OwnSources(request)
         self.noise_seen_tokens = 0
         """The builder may have looked at the sampler's noise for positions below this."""
         self._early_sampling = request.sampling

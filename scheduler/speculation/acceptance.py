@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from kapitsad.kernels.plan import Picks
 from kapitsad.scheduler.report import Record
-from kapitsad.scheduler.speculation.builder import Node, Tree, anchor_node, tempered_weights, without
+from kapitsad.scheduler.speculation.builder import Node, Tree, anchor_node, without
 from kapitsad.scheduler.speculation.sources import Path
 
 
@@ -50,10 +50,9 @@ def drawn(tree: Tree, rows: int, rng: random.Random) -> Proposal:
     path: Path = ()
     draws: list[dict[int, float]] = []
     while len(draws) < rows - 1 and (children := without(source.children(path), rules.excluded)):
-        weights = tempered_weights(children, rules.temperature)
-        bounds = list(accumulate(weights))
+        bounds = list(accumulate(children.values()))
         total = bounds[-1]
-        draws.append({token: weight / total for token, weight in zip(children, weights, strict=True)})
+        draws.append({token: q / total for token, q in children.items()})
         path += (list(children)[bisect(bounds, rng.random() * total, hi=len(bounds) - 1)],)
     return Proposal(nodes, [nodes[0].token, *path], tree, draws)
 

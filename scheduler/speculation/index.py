@@ -74,27 +74,28 @@ class TextIndex:
         Shorter matches are added only if they are few enough to be taken all together.
         """
         ending, padded, links = _padded_ending(tail), self._padded, self._links
-        found: set[int] = set()
+        last_token, last_at = ending[-1], MAX_MATCH_TOKENS - 1
+        # As little-endian integers, two runs first differ, counting from their ends, at the top bit of their XOR.
+        number, token_bits = int.from_bytes(ending, "little"), 8 * _TOKEN_BYTES
+        found: dict[int, int] = {}
         for size, slot in zip(reversed(_RUN_TOKENS), reversed(self._slots(ending, len(ending))), strict=True):
-            wanted, run, more = ending[-size:], self._head_of[slot], []
+            run, positions = self._head_of[slot], []
             for _ in range(_MAX_LINKS):
                 if not run:
                     break
-                end = MAX_MATCH_TOKENS + (run >> 2)
-                if run >> 2 < before and padded[end - size : end] == wanted:
-                    more.append(run >> 2)
-                run = links[run]
-            if run or len(more) > MAX_PLACES:
-                found = found or set(more[:MAX_PLACES])
+                position, run = run >> 2, links[run]
+                if padded[last_at + position] == last_token and position < before:
+                    positions.append(position)
+            is_many = run or len(positions) > MAX_PLACES
+            for position in () if is_many and found else positions[:MAX_PLACES]:
+                if size == 1:
+                    found.setdefault(position, 1)
+                elif position not in found:
+                    difference = number ^ int.from_bytes(padded[position : position + MAX_MATCH_TOKENS], "little")
+                    found[position] = MAX_MATCH_TOKENS - (difference.bit_length() + token_bits - 1) // token_bits
+            if is_many and found:
                 break
-            found.update(more)
-        # As little-endian integers, two runs first differ, counting from their ends, at the top bit of their XOR.
-        number, token_bits = int.from_bytes(ending, "little"), 8 * _TOKEN_BYTES
-        places = []
-        for position in sorted(found):
-            difference = number ^ int.from_bytes(padded[position : position + MAX_MATCH_TOKENS], "little")
-            places.append((position, MAX_MATCH_TOKENS - (difference.bit_length() + token_bits - 1) // token_bits))
-        return places
+        return list(found.items())
 
     def _slots(self, padded: Sequence[int], end: int) -> tuple[int, int, int, int]:
         """Of the runs that end before `padded[end]`, shortest first."""

@@ -1,25 +1,28 @@
 """Where drafts come from. A source answers for a path: the tokens drafted so far, after the anchor."""
 
-import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from math import exp
 from typing import Protocol
 
 import numpy as np
 
 from kapitsad.kernels.plan import LEAF, Ints, Lattice
+from kapitsad.scheduler.request import Request
 from kapitsad.scheduler.speculation.index import MAX_MATCH_TOKENS, PIECE_TOKENS, Place, TextIndex
 
 Path = tuple[int, ...]
 MAX_CHILDREN = 16
 _EXPECTED_REPLY_TOKENS = 16_384
+_NEGLIGIBLE_LOG_RATIO = 6.0
+"""A candidate whose log-probability is this far below the best one's is not worth even scoring."""
 _NO_CHILDREN: Mapping[int, float] = {}
 
 
 class Source(Protocol):
     name: str
     is_distribution: bool
-    """Its q is a model's probability at temperature 1, which temperature and the sampler's noise then act on."""
+    """Its q is a model's probability, after the request's temperature, so tokens may be drawn from it."""
 
     def children(self, path: Path) -> Mapping[int, float]:
         """Tokens and their q. A path is asked for only after its parent."""
@@ -121,12 +124,13 @@ class Echo:
     NUM_TOP = 8
     _MAX_ENTRIES = 8192
 
-    def __init__(self) -> None:
+    def __init__(self, temperature: float = 0.0) -> None:
+        self._temperature = temperature
         self._entries: dict[Path, tuple[Sequence[int], Sequence[float]]] = {}
         self._tail: Path = ()
 
     def remember(self, before: int, token: int, tokens: Sequence[int], logprobs: Sequence[float]) -> None:
-        self._entries[before, token] = self._entries[token,] = tuple(tokens[: self.NUM_TOP]), tuple(logprobs)
+        self._entries[before, token] = self._entries[token,] = tokens[: self.NUM_TOP], logprobs[: self.NUM_TOP]
         if len(self._entries) > self._MAX_ENTRIES:
             self._entries = dict(list(self._entries.items())[self._MAX_ENTRIES // 4 :])
 
@@ -138,7 +142,7 @@ class Echo:
         context = self._tail + path
         for length, trust in ((2, 0.5), (1, 0.25)):
             if entry := self._entries.get(context[-length:]):
-                return {token: trust * math.exp(logprob) for token, logprob in zip(*entry, strict=False)}
+                return _tempered(*entry, self._temperature, trust)
         return _NO_CHILDREN
 
 
@@ -147,8 +151,8 @@ class Drafted:
 
     name, is_distribution = "drafter", True
 
-    def __init__(self, lattice: Lattice) -> None:
-        self._lattice = lattice
+    def __init__(self, lattice: Lattice, temperature: float = 0.0) -> None:
+        self._lattice, self._temperature = lattice, temperature
         self._nodes: dict[Path, int] = {(): 0 if len(lattice.tokens) else LEAF}
         self._read: dict[int, tuple[list[int], Mapping[int, float]]] = {LEAF: ([], _NO_CHILDREN)}
 
@@ -157,23 +161,29 @@ class Drafted:
         if (node := self._nodes.get(path)) is None:
             parent = self._nodes.get(path[:-1], LEAF)
             tokens = self._read[parent][0]
-            node = self._nodes[path] = (
-                lattice.nodes.item(parent, tokens.index(path[-1])) if path[-1] in tokens else LEAF
-            )
+            node = lattice.nodes.item(parent, tokens.index(path[-1])) if path[-1] in tokens else LEAF
+            self._nodes[path] = node
         if node not in self._read:
-            tokens, log_qs = lattice.tokens[node].tolist(), lattice.log_q[node].tolist()
-            # NaN from a broken drafter fails the test too.
-            self._read[node] = tokens, {t: math.exp(x) for t, x in zip(tokens, log_qs, strict=True) if -80 < x < 1}
+            tokens = lattice.tokens[node].tolist()
+            self._read[node] = tokens, _tempered(tokens, lattice.log_q[node].tolist(), self._temperature)
         return self._read[node][1]
 
-    def candidates_by_depth(self, max_depth: int) -> Ints:
-        """[depths, children], down the first child of each node. A block drafter offers no others at those depths."""
-        nodes: list[int] = []
-        node = self._nodes[()]
-        while node != LEAF and len(nodes) < max_depth:
-            nodes.append(node)
-            node = self._lattice.nodes.item(node, 0)
-        return self._lattice.tokens[nodes]
+
+def _tempered(
+    tokens: Sequence[int], log_qs: Sequence[float], temperature: float, trust: float = 1.0
+) -> Mapping[int, float]:
+    """The likely candidates, sharing out the probability of them all as softmax(log q / T). Greedy leaves q alone."""
+    best = max(log_qs)
+    if not -80 < best < 1:  # NaN from a broken drafter fails the test too
+        return _NO_CHILDREN
+    least = best - _NEGLIGIBLE_LOG_RATIO * (temperature or 1.0)
+    if not temperature:
+        return {tokens[i]: trust * exp(log_q) for i, log_q in enumerate(log_qs) if log_q >= least}
+    weights = {tokens[i]: exp((log_q - best) / temperature) for i, log_q in enumerate(log_qs) if log_q >= least}
+    scale = trust * min(1.0, sum(map(exp, log_qs))) / sum(weights.values())
+    for token in weights:
+        weights[token] *= scale
+    return weights
 
 
 class Forced:
@@ -193,9 +203,10 @@ class Forced:
 class OwnSources:
     """The sources that live as long as one sequence. Their indexes are made when they are first needed."""
 
-    def __init__(self, num_prompt_tokens: int, max_tokens: int, prediction: Sequence[int]) -> None:
-        self._num_prompt_tokens, self._max_tokens, self._predicted = num_prompt_tokens, max_tokens, prediction
-        self.echo = Echo()
+    def __init__(self, request: Request) -> None:
+        self._num_prompt_tokens, self._max_tokens = len(request.prompt), request.max_tokens
+        self._predicted = request.prediction
+        self.echo = Echo(request.sampling.temperature)
         self.is_behind = True
         """A prompt or a prediction is not yet indexed to its end."""
 

@@ -13,6 +13,7 @@ from kapitsad.scheduler.seq import Seq
 from kapitsad.scheduler.speculation import acceptance
 from kapitsad.scheduler.speculation.acceptance import Proposal
 from kapitsad.scheduler.speculation.builder import MIN_PATH_PROB, Rules, Tree
+from kapitsad.scheduler.speculation.noise import Noise
 from kapitsad.scheduler.speculation.sources import Drafted, Echo, Forced, Source
 
 _LONE_ROW = (p.NO_PARENT,)
@@ -146,7 +147,7 @@ class Speculator:
         temperature, noise, max_rows = seq.request.sampling.temperature, None, self._max_rows
         kind: Acceptance = "greedy"
         if self._ranks_by_noise(seq, num_members):
-            kind, noise = "matched", (seq.noise_seed, seq.num_tokens)
+            kind, noise = "matched", Noise(seq.noise_seed, seq.num_tokens)
             seq.noise_seen_tokens = seq.num_tokens + self._max_rows
         elif temperature:
             # Noise that has shaped a tree must still decide its position: sampling that afresh would be biased.
@@ -159,7 +160,6 @@ class Speculator:
             max_rows,
             seq.max_depth,
             self._branches(num_members),
-            temperature,
             noise,
             excluded=seq.request.stop_tokens,
             allows=seq.grammar.may_allow if seq.grammar else None,
@@ -168,8 +168,10 @@ class Speculator:
 
     def _tree(self, seq: Seq, num_members: int, lattice: p.Lattice | None) -> Tree:
         rules, history = self._rules(seq, num_members), seq.tokens
+        drafted = Drafted(lattice, seq.request.sampling.temperature) if lattice else None
+        if drafted and not rules.branching and not seq.grammar and not seq.sources.is_promising(history):
+            return Tree(rules, seq.anchor, [drafted])  # a short match would not win the chain from a drafter
         copiers = seq.sources.copiers(history)
-        drafted = Drafted(lattice) if lattice else None
         if rules.acceptance == "ratio":
             return _best_chain(rules, seq.anchor, drafted, copiers, bool(self._forced_rows))
         sources = [drafted, *copiers] if drafted else copiers

@@ -153,12 +153,12 @@ def test_calibration_recovers_each_known_curve():
 def test_calibration_starts_at_q_refits_every_sixteen_cycles_and_forgets():
     calibration, key = Calibration(), CurveKey("lookup", "greedy", 1)
     for _ in range(16):
-        assert calibration.probability(key, 0.99) == pytest.approx(0.99)
+        assert calibration.rate(key, {0: 0.99})[0][0] == pytest.approx(0.99)
         calibration.observe([Record(key, 0.99, False)] * 128)
-    assert calibration.probability(key, 0.99) < 0.01
+    assert calibration.rate(key, {0: 0.99})[0][0] < 0.01
     for _ in range(16):
         calibration.observe([Record(key, 0.01, True)] * 128)
-    assert calibration.probability(key, 0.01) > 0.99
+    assert calibration.rate(key, {0: 0.01})[0][0] > 0.99
 
 
 def test_a_stored_budget_comes_back_whole(tmp_path):

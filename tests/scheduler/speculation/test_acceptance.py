@@ -19,7 +19,7 @@ async def chi_square(expected, *, drafter=True, sampling=None, **config):
     load_drafter = (lambda: BigramDrafter(DRAFTER)) if drafter else lambda: None
     async with running(lambda: BigramTarget(TARGET), load_drafter, max_batch=4, **config) as engine:
         engine.runner.cost_ms = lambda rows: 10 + 0.3 * rows
-        requests = [request([0], 100 + 50 * (n % 4), **(sampling or {"temperature": 1})) for n in range(16)]
+        requests = [request([0], 100 + 50 * (n % 4), **(sampling or {"temperature": 1})) for n in range(24)]
         replies = await together(engine, requests)
     counts = np.zeros((4, 4))
     for reply in replies:

@@ -9,6 +9,7 @@ from kapitsad.kernels.sampling.noise import host_gumbel
 from kapitsad.scheduler.budget.calibration import Calibration
 from kapitsad.scheduler.report import CurveKey
 from kapitsad.scheduler.speculation.builder import Rules, Tree
+from kapitsad.scheduler.speculation.noise import Noise
 from kapitsad.scheduler.speculation.sources import Drafted, Echo, Forced, Lookup
 from tests.fakes import BigramDrafter
 
@@ -125,6 +126,23 @@ def test_under_the_samplers_noise_a_perfect_drafter_guesses_every_sample():
         sampled = [0]
         for position in range(100, 103):
             sampled.append(int(np.argmax(np.log(table[sampled[-1]]) / 0.7 + host_gumbel(seed, position, range(8)))))
-        source = Drafted(BigramDrafter(table).lattice(0))
-        _, paths = build([source], rows=4, branching=False, temperature=0.7, noise=(seed, 100))
+        source = Drafted(BigramDrafter(table).lattice(0), temperature=0.7)
+        _, paths = build([source], rows=4, branching=False, noise=Noise(seed, 100))
         assert paths[-1] == tuple(sampled[1:])
+
+
+def test_the_builders_noise_is_the_samplers():
+    tokens, noise = [0, 1, 77, 151_000, 2**20], Noise(seed=-5, position=1000)
+    for depth in (0, 20, 3):
+        weights = np.exp(host_gumbel(-5, 1000 + depth, tokens))
+        applied = noise.applied(dict.fromkeys(tokens, 0.1), depth)
+        assert list(applied.values()) == pytest.approx(0.5 * weights / weights.sum(), rel=1e-4)
+
+
+@pytest.mark.parametrize("log_q", [np.nan, np.inf, -np.inf, 1e30])
+@pytest.mark.parametrize("places", [[0], [2], [0, 1, 2]])
+def test_a_broken_drafters_scores_give_no_broken_node(log_q, places):
+    lattice = BigramDrafter(np.full((3, 3), 0.3)).lattice(0)
+    lattice.log_q[:, places] = log_q
+    nodes, _ = build([Drafted(lattice, temperature=0.5)], depth=2, noise=Noise(0, 0))
+    assert all(0 < node.path_prob <= 1 for node in nodes)
