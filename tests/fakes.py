@@ -80,15 +80,15 @@ class BigramDrafter:
         return [self.lattice(request.anchor) for request in requests]
 
 
-class WatchedRunner(Runner):
-    """Keeps its plans, calls `before_verify` with each, and keeps a modelled clock so that no test depends on speed.
+class Watched:
+    """Keeps a runner's plans, calls `before_verify` with each, and models a clock so that no test depends on speed.
 
     A pass is done `cost_ms(rows)` after its launch began, and the host spends the first `launch_ms` of that launching.
     One that is launched ahead is done no sooner than `cost_ms(rows) - overlap_ms` after the pass before it.
     """
 
-    def __init__(self, target, drafter=None):
-        super().__init__(target, drafter)
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
         self.plans, self.plans_ahead, self.before_verify = [], [], lambda plan: None
         self.cost_ms, self.draft_ms = (lambda rows: 10 + 0.05 * rows), 0.5
         self.launch_ms = self.overlap_ms = self.top_ms = 0
@@ -116,6 +116,8 @@ class WatchedRunner(Runner):
         elapsed_ms, self._collected_at_ms = self.now_ms - max(started_ms, self._collected_at_ms), self.now_ms
         return replace(result, elapsed_ms=elapsed_ms)
 
+
+class WatchedRunner(Watched, Runner):
     @property
     def held_ids(self):
         return set(self._sequences)
@@ -132,19 +134,17 @@ class Log(Observer):
         self.ended.append((request_id, outcome))
 
 
+def running(load_target, load_drafter=lambda: None, **config):
+    return running_on(lambda: WatchedRunner(load_target(), load_drafter()), **config)
+
+
 @asynccontextmanager
-async def running(load_target, load_drafter=lambda: None, **config):
+async def running_on(load_runner, **config):
     """An engine with `runner`, `log` and `task` attached. It is drained on the way out."""
-    runners = []
-
-    def load():
-        runners.append(WatchedRunner(load_target(), load_drafter()))
-        return runners[0]
-
-    device, log = await Device.start(load), Log()
+    device, log = await Device.start(load_runner), Log()
     try:
-        engine = Engine(device, EngineConfig(**config), log, seed=0, clock=lambda: runners[0].now_ms / 1e3)
-        engine.runner, engine.log, engine.task = runners[0], log, asyncio.create_task(engine.run())
+        engine = Engine(device, EngineConfig(**config), log, seed=0, clock=lambda: device.runner.now_ms / 1e3)
+        engine.runner, engine.log, engine.task = device.runner, log, asyncio.create_task(engine.run())
         try:
             yield engine
         finally:

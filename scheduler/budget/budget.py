@@ -1,13 +1,13 @@
 """KfBudget: whether a cycle looks for drafts, whether the drafter runs, how many rows are verified, and whose."""
 
-import heapq
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
 from kapitsad.scheduler.budget.calibration import Calibration
 from kapitsad.scheduler.budget.costs import CostTable
+from kapitsad.scheduler.budget.nodes import BestNodes, padded_reach
 from kapitsad.scheduler.budget.payoff import Payoff
 from kapitsad.scheduler.config import DEFAULT_ROWS
 from kapitsad.scheduler.report import Timing
@@ -24,6 +24,8 @@ _MEMBER_ROWS = 8
 """The host's work for a member, whatever it drafts, is taken to be that of this many rows."""
 _PLAIN_SAMPLES, _PLAIN_STALE_CYCLES = 4, 512
 """Unless drafting clearly pays, this many plain steps are timed at least this often."""
+_SLOW_STEP_MS = 100.0
+"""A step this slow takes much the same time whether or not it runs ahead."""
 
 
 def worth(expected_tokens: float, cost_ms: float, tokens_per_ms: float | None) -> float:
@@ -76,7 +78,7 @@ class KfBudget:
         self.costs = defaultdict(CostTable, costs or {})
         self._rates: dict[int, _Rate] = defaultdict(lambda: _Rate(32))
         self._drafter_rates: dict[int, _Rate] = defaultdict(lambda: _Rate(16))
-        self._plain_samples_due: dict[int, int] = defaultdict(lambda: _PLAIN_SAMPLES)
+        self._plain_samples_due: dict[int, float] = defaultdict(lambda: _PLAIN_SAMPLES)
         self._host_row_ms = self._cost_credit_ms = self._drafter_credit_ms = 0.0
         self._cycles_since_probe = self._looks_since_plain = 0
 
@@ -106,7 +108,7 @@ class KfBudget:
         members, rate = len(path_probs), self.tokens_per_ms(len(path_probs))
         counts = _counts(self.rows, members, max_rows)
         cost_ms = self._cycle_costs_ms(members, counts, draft_ms)
-        nodes = _Nodes(path_probs)
+        nodes = BestNodes(path_probs)
         width, best = 0, float("-inf")
         for rows in counts:
             if width and rows > nodes.reach:
@@ -126,7 +128,7 @@ class KfBudget:
 
     def allocate_plain(self, members: int, max_rows: int) -> Allocation:
         """One row a member, padded to the cheapest width."""
-        counts = _counts(self.rows, members, min(max_rows, _reach(members)))
+        counts = _counts(self.rows, members, min(max_rows, padded_reach(members)))
         cost_ms = self._cycle_costs_ms(members, counts, 0.0)
         width = min(cost_ms, key=cost_ms.__getitem__)
         if len(counts) > 1 and self._cycles_since_probe >= _MIN_CYCLES_BETWEEN_PROBES:
@@ -147,7 +149,6 @@ class KfBudget:
         """For a cycle whose pass ran by itself."""
         members, width = len(allocation.member_rows), allocation.width
         table = self.costs[members]
-        was_trusted = table.is_trusted(width)
         table.observe(width, timing.verify_ms)
         # The table's figure, so that a compilation or a pause does not make time look cheap for many cycles.
         verify_ms = min(timing.verify_ms, 2 * (table.pass_ms(width) or timing.verify_ms))
@@ -158,24 +159,18 @@ class KfBudget:
         if has_looked:
             row_ms = min(timing.idle_ms, verify_ms) / (_MEMBER_ROWS * members + width)
             self._host_row_ms += (row_ms - self._host_row_ms) / 16
-            if allocation.probe_ms is None:
-                self.payoff.observe_look(self.expected_gain(allocation) if was_trusted else tokens / members - 1)
-            if was_trusted:  # a first measurement is paid for once, and then stored
-                self.payoff.observe_gain(tokens / members - cycle_ms / self.plain_ms(members))
-            self._looks_since_plain += 1
-            if self._looks_since_plain > _PLAIN_STALE_CYCLES:
-                self._plain_samples_due.clear()
+            self._observe_look(allocation, cycle_ms, tokens, has_drafted=timing.draft_ms > 0)
         self._observe_time(members, tokens, cycle_ms)
 
     def observe_plain(self, members: int, cycle_ms: float, is_typical: bool) -> None:
-        """For a plain step. The first and last of those that run ahead are not typical, and looking pays for them."""
+        """For a plain step. The first and last of those that run ahead are not typical."""
         plain_ms = self.plain_ms(members)
+        is_typical |= cycle_ms > _SLOW_STEP_MS
         if is_typical:
             self.costs[members].observe_plain_cycle(cycle_ms)
-            self._plain_samples_due[members] = max(self._plain_samples_due[members] - 1, 0)
-            self._looks_since_plain = 0
-        else:
-            self.payoff.observe_gain(1 - min(cycle_ms / plain_ms, 2))
+        # The others count a little, so that a batch that is always being interrupted still gets back to drafting.
+        self._plain_samples_due[members] = max(self._plain_samples_due[members] - (1 if is_typical else 0.25), 0)
+        self._looks_since_plain = 0 if is_typical else self._looks_since_plain
         self._observe_time(members, members, min(cycle_ms, 2 * plain_ms))
 
     def observe_drafter(self, allocation: Allocation, draft_ms: float, rows: int, accepted_rows: int) -> None:
@@ -186,6 +181,23 @@ class KfBudget:
         spent_ms = min(spent_ms, 4 * cost_ms[width])  # its first call compiles
         self._drafter_rates[members].add(accepted_rows, spent_ms)
         self._drafter_credit_ms = max(self._drafter_credit_ms - spent_ms, -spent_ms)
+
+    def _observe_look(self, allocation: Allocation, cycle_ms: float, tokens: int, has_drafted: bool) -> None:
+        members = len(allocation.member_rows)
+        table, plain_ms = self.costs[members], self.plain_ms(members)
+        self._looks_since_plain += 1
+        if self._looks_since_plain > _PLAIN_STALE_CYCLES:
+            self._plain_samples_due.clear()
+            self._looks_since_plain = 0
+        if (pass_ms := table.pass_ms(allocation.width)) is None:
+            cycle_ms = min(cycle_ms, 2 * plain_ms)  # it may have compiled
+        # What a drafter's tokens gain is noisy, so they are counted part of the way towards what was expected.
+        luck = min(max((tokens - allocation.expected_tokens) / members / 2, -0.5), 0.5) if has_drafted else 0.0
+        gain = tokens / members - luck - cycle_ms / plain_ms
+        self.payoff.observe_look(gain)
+        if table.plain_cycle_ms() is not None:
+            lone_step_ms = table.pass_ms(members) or pass_ms or plain_ms
+            self.payoff.settle(gain, has_drafted, restart_steps=min(max(lone_step_ms / plain_ms - 1, 0.0), 1.0))
 
     def _observe_time(self, members: int, tokens: int, cycle_ms: float) -> None:
         self._rates[members].add(tokens, cycle_ms)
@@ -199,7 +211,7 @@ class KfBudget:
         fixed_ms = draft_ms + _MEMBER_ROWS * members * row_ms
         return {rows: fixed_ms + rows * row_ms + ms for rows, ms in self.costs[members].estimates_ms(counts).items()}
 
-    def _probe(self, chosen: Allocation, nodes: "_Nodes", cost_ms: Mapping[int, float]) -> tuple[int, float] | None:
+    def _probe(self, chosen: Allocation, nodes: BestNodes, cost_ms: Mapping[int, float]) -> tuple[int, float] | None:
         """Counts that look bad are never chosen, so a wrong figure would stand for ever unless it were probed."""
         if self._cycles_since_probe < _MIN_CYCLES_BETWEEN_PROBES:
             return None
@@ -208,54 +220,6 @@ class KfBudget:
         regret_ms = max(cost_ms[probe] - nodes.tokens(probe) * chosen.cost_ms / chosen.expected_tokens, 0)
         regret_ms *= 1 if table.is_trusted(probe) else _NEW_COUNT_DISCOUNT
         return (probe, regret_ms) if probe != chosen.width and regret_ms < self._cost_credit_ms else None
-
-
-class _Nodes:
-    """The members' drafted nodes, best first. A member's next node is asked for only when its last was taken."""
-
-    def __init__(self, path_probs: Sequence[Iterable[float]]) -> None:
-        self._members = len(path_probs)
-        self._untaken: list[Iterator[float]] = [iter(probs) for probs in path_probs]
-        self._next = [(-p, member) for member, probs in enumerate(self._untaken) if (p := next(probs, 0.0))]
-        heapq.heapify(self._next)
-        self._owners: list[int] = []
-        self._sums = [float(self._members)]
-
-    @property
-    def reach(self) -> float:
-        return float("inf") if self._next else _reach(self._members + len(self._owners))
-
-    def take(self, rows: int) -> bool:
-        """Take one more node, unless there is none or a pass of this many rows is full."""
-        if not self._next or self._members + len(self._owners) >= rows:
-            return False
-        negated_prob, member = self._next[0]
-        self._owners.append(member)
-        self._sums.append(self._sums[-1] - negated_prob)
-        if p := next(self._untaken[member], 0.0):
-            heapq.heapreplace(self._next, (-p, member))
-        else:
-            heapq.heappop(self._next)
-        return True
-
-    def tokens(self, rows: int) -> float:
-        """What a pass of this many rows is expected to write, from the nodes taken so far."""
-        return self._sums[min(rows - self._members, len(self._owners))]
-
-    def most_tokens(self, rows: int) -> float:
-        missing = rows - self._members - len(self._owners)
-        return self._sums[-1] - missing * self._next[0][0] if missing > 0 and self._next else self.tokens(rows)
-
-    def member_rows(self, rows: int) -> list[int]:
-        member_rows = [1] * self._members
-        for member in self._owners[: rows - self._members]:
-            member_rows[member] += 1
-        return member_rows
-
-
-def _reach(available_rows: int) -> int:
-    """Padding goes only so far past the rows that there are."""
-    return 1 if available_rows == 1 else max(2 * available_rows, 8)
 
 
 def _counts(allowed: tuple[int, ...], members: int, max_rows: int) -> list[int]:

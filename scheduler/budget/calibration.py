@@ -3,7 +3,7 @@
 import math
 from array import array
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,7 +32,7 @@ class Calibration:
         self.curves: dict[CurveKey, tuple[float, float]] = {}
         self.is_learning = True
         """A benchmark on random weights clears this, to pay for the fits without using them."""
-        self._cycles = 0
+        self._cycles = 0.0
         # A refit must end within a pass. So the records are also kept as columns, and each fit starts from the last.
         self._numbers: dict[CurveKey, int] = {}
         self._curve_of, self._qs, self._outcomes = array("q"), array("d"), array("d")
@@ -50,11 +50,12 @@ class Calibration:
             rated.append((0.5 + 0.5 * math.tanh(0.5 * (alpha + beta * math.log(odds))), token, key, q))
         return rated
 
-    def observe(self, records: Iterable[Record]) -> None:
-        """Called once for each cycle that has records."""
+    def observe(self, records: Sequence[Record]) -> None:
+        """Called once a cycle. One without records counts for a quarter, so that rare ones are still used soon."""
         self._add(records)
-        self._cycles += 1
-        if self._cycles % REFIT_CYCLES == 0:
+        self._cycles += 1 if records else 0.25
+        if records and self._cycles >= REFIT_CYCLES:
+            self._cycles = 0
             self.refit()
 
     def refit(self) -> None:

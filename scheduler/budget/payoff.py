@@ -1,55 +1,65 @@
 """Whether a cycle should look for drafts at all, or be a plain step that runs ahead.
 
 Looking has a price even when it finds nothing: trees are built, echo asks for the likeliest tokens, and the next pass
-cannot be launched before this one's picks are read. All amounts here are in plain steps. A cycle's gain is the steps
-that its tokens would have taken, less the time that it took.
+cannot be launched before this one's picks are read. So looking lives on its own earnings, plus a small share of the
+time. All amounts are in plain steps: a cycle's gain is the steps that its tokens would have taken, less its own time.
 """
 
 TRIAL_SHARE = 0.01
-"""The share of decoding time that may be lost to looking when it is not expected to pay."""
-PEEK_SHARE = 0.0075
-"""The share of decoding time that may be spent, between plain steps, on checking whether a reply has begun to copy."""
+"""The share of decoding time that may be lost to looking when it does not pay."""
+PEEK_SHARE = 0.005
+"""The share of decoding time that may be spent, during plain steps, on checking whether a reply has begun to copy."""
+_MAX_CREDIT, _MAX_DRAFTER_CREDIT = 4.0, 16.0
+"""A copy ends all at once, and a peek finds the next. A drafter's luck goes up and down, and must be ridden out."""
+_MAX_DEBT = 3.0
+_EMPTY_LOOK_FACTOR = 2.0
+"""Without a drafter a loss is charged this many times, so that looking keeps at least half of what it has gained."""
 _MEMORY_CYCLES = 8
-_MAX_GAIN = 1.5
-"""A larger gain counts as this much, so that a long copy is soon forgotten once it has ended."""
 _CLEAR_GAIN = 0.5
-"""Above this, looking pays however much a plain step gains by running ahead."""
-_MAX_CREDIT, _MAX_DEBT = 2.0, 8.0
+"""A gain above this is a gain however much a plain step wins by running ahead."""
 
 
 class Payoff:
     def __init__(self) -> None:
-        self._outlook = _MAX_GAIN
-        """The mean gain that the last few looks expected. It is far less noisy than what they really gained."""
-        self._credit = _MAX_CREDIT
-        """What looking has really gained, plus its share of the time. Its floor bounds the total loss."""
-        self._peek_credit = 0.0
+        self._credit, self._peek_credit = 2 * _MAX_CREDIT, 0.0
+        self._recent_gain = 2 * _CLEAR_GAIN
+        self._is_invited = False
+        """A peek has found something, so the next cycle looks even without credit."""
 
     @property
     def should_look(self) -> bool:
-        return self._credit > (-_MAX_DEBT if self._outlook > 0 else 0)
+        return self._credit > 0 or self._is_invited
 
     @property
     def should_peek(self) -> bool:
         return self._peek_credit >= 0 and not self.should_look
 
     @property
+    def can_afford_a_probe(self) -> bool:
+        """A look that is itself a trial must take the best width, or it would prove nothing."""
+        return self._credit > _MAX_CREDIT / 2
+
+    @property
     def is_clear(self) -> bool:
-        return self._outlook > _CLEAR_GAIN
+        return self._recent_gain > _CLEAR_GAIN
 
     def observe_time(self, steps: float) -> None:
         """For every cycle."""
-        self._credit = min(self._credit + TRIAL_SHARE * steps, _MAX_CREDIT)
+        if self._credit < _MAX_CREDIT:
+            self._credit += TRIAL_SHARE * steps
         self._peek_credit = min(self._peek_credit + PEEK_SHARE * steps, 1.0)
 
-    def observe_gain(self, gain: float) -> None:
-        self._credit = min(self._credit + gain, _MAX_CREDIT)
+    def observe_look(self, gain: float) -> None:
+        self._is_invited = False
+        self._recent_gain += (min(gain, 4 * _CLEAR_GAIN) - self._recent_gain) / _MEMORY_CYCLES
 
-    def observe_look(self, expected_gain: float) -> None:
-        self._outlook += (min(expected_gain, _MAX_GAIN) - self._outlook) / _MEMORY_CYCLES
+    def settle(self, gain: float, has_drafted: bool, restart_steps: float) -> None:
+        """For a look whose gain is known against a timed plain step. The last of a run also pays to run ahead again."""
+        credit = self._credit + (gain if has_drafted or gain > 0 else _EMPTY_LOOK_FACTOR * gain)
+        credit -= restart_steps if credit <= 0 else 0.0
+        most = _MAX_DRAFTER_CREDIT if has_drafted else max(_MAX_CREDIT, self._credit)
+        self._credit = min(max(credit, -_MAX_DEBT), most)
 
     def observe_peek(self, expected_gain: float, spent_steps: float) -> None:
-        self._peek_credit -= min(spent_steps, 1.0)  # a longer one was interrupted, or indexed a long text
-        if expected_gain > 0:
-            self._outlook = max(self._outlook, 0.0)
-            self.observe_look(expected_gain)
+        self._peek_credit -= min(spent_steps, 0.25)  # a longer one was interrupted, or indexed a long text
+        self._is_invited = expected_gain > _CLEAR_GAIN - min(self._credit, 0.0) / 3

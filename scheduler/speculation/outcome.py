@@ -65,8 +65,7 @@ class CycleOutcome:
         if not member_rows:
             return [], None
 
-        if records:
-            budget.calibration.observe(records)
+        budget.calibration.observe(records)
         if step.draft_ms is not None:
             budget.observe_drafter(step.allocation, step.draft_ms, drafter_rows, drafter_accepted)
         mode: Mode = "plain" if max(member_rows) == 1 else "tree" if step.branches else "chain"

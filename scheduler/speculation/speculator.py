@@ -78,7 +78,9 @@ class Speculator:
             member_rows = [len(probs) for probs in all_probs]
             allocation = Allocation(member_rows, sum(member_rows), sum(map(sum, all_probs)), 0.0)
         else:
-            allocation = self._budget.allocate([tree.path_probs() for tree in trees], max_rows, draft_ms or 0.0)
+            allocation = self._budget.allocate(
+                [tree.path_probs() for tree in trees], max_rows, draft_ms or 0.0, self._budget.payoff.can_afford_a_probe
+            )
         if not self._pads:
             allocation.width = sum(allocation.member_rows)
 

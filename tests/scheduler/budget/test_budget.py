@@ -1,3 +1,4 @@
+import itertools
 import json
 import math
 import random
@@ -133,6 +134,64 @@ def test_costs_leave_out_compilation_and_outliers_and_follow_the_context():
     assert table.measured_ms() == pytest.approx({1: 25, 8: 29}, rel=0.05)
     table.set_context(100)
     assert table.measured_ms() == pytest.approx({1: 10, 8: 14}, rel=0.05)
+
+
+def test_costs_keep_being_learnt_when_the_context_and_the_count_are_both_new():
+    table = CostTable()
+    for _ in range(20):
+        table.observe(1, 10)
+    table.set_context(20_000)
+    for _ in range(10):
+        table.observe(8, 40)
+    assert table.measured_ms()[8] == pytest.approx(40)
+    for _ in range(20):
+        table.observe(1, 25)
+        table.observe(8, 40)
+    assert table.measured_ms() == pytest.approx({1: 25, 8: 40}, rel=0.05)
+
+
+@pytest.mark.parametrize("curve", CURVES)
+def test_drafted_cycles_at_a_long_context_find_their_best_count_after_plain_ones_at_a_short(curve):
+    budget, probs = KfBudget(), DRAFTS["block"]
+    simulate(budget, CURVES[curve], [], 20)
+    budget.costs[1].set_context(30_000)
+
+    def cost_ms(rows):
+        return 1.3 * CURVES[curve](rows) + 4
+
+    simulate(budget, cost_ms, probs, 3000)
+    best = max((1 + sum(probs[: rows - 1])) / cost_ms(rows) for rows in DEFAULT_ROWS)
+    assert simulate(budget, cost_ms, probs, 500, seed=1)[0] > 0.96 * best
+
+
+def test_a_long_noisy_run_at_one_count_leaves_the_others_as_they_were():
+    table, rng = CostTable(), random.Random(0)
+    for rows in [1, 8] * 10:
+        table.observe(rows, 10 + rows)
+    for _ in range(5000):
+        table.observe(1, 11 + rng.expovariate(2))
+    assert table.measured_ms()[8] == pytest.approx(18, rel=0.1)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_stopping_early_gives_the_count_that_whole_trees_would(seed):
+    rng = random.Random(seed)
+    members, cost_ms = rng.choice([1, 3, 16]), rng.choice(list(CURVES.values()))
+    trees = [sorted((rng.random() ** rng.choice([2, 20]) for _ in range(31)), reverse=True) for _ in range(members)]
+    counts = sorted({rows for count in DEFAULT_ROWS for rows in (count, count * members) if rows >= members})
+    cost_ms = {rows: cost_ms(rows) + rows / members for rows in counts}
+    budget = KfBudget(costs={members: CostTable({0: 0.0}, {rows: [ms] for rows, ms in cost_ms.items()})})
+    untaken, best_first = [iter(tree) for tree in trees], sorted(itertools.chain(*trees), reverse=True)
+    allocation = budget.allocate(untaken, 512, may_probe=False)
+    assert allocation.width == max(counts, key=lambda n: (members + sum(best_first[: n - members])) / cost_ms[n])
+    assert allocation.expected_tokens == pytest.approx(members + sum(best_first[: allocation.width - members]))
+
+
+def test_a_batch_whose_rows_are_dear_builds_one_node_a_member():
+    budget = KfBudget(costs={16: CostTable({0: 0.0}, {rows: [float(rows)] for rows in range(16, 513)})})
+    untaken = [iter(DRAFTS["block"]) for _ in range(16)]
+    assert budget.allocate(untaken, 512, may_probe=False).width == 16
+    assert {len(list(rest)) for rest in untaken} == {len(DRAFTS["block"]) - 1}
 
 
 def synthetic_records(curves, count, rng):

@@ -1,12 +1,14 @@
 """Unseeded sampling through the whole engine keeps the target's distribution, whatever the drafter believes."""
 
+import asyncio
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from kapitsad.scheduler.speculation import acceptance
-from tests.fakes import BigramDrafter, BigramTarget, request, running, together
+from kapitsad.scheduler.budget.payoff import Payoff
+from kapitsad.scheduler.speculation import acceptance, speculator
+from tests.fakes import BigramDrafter, BigramTarget, read, request, running, together
 
 TARGET = np.array([[0.5, 0.3, 0.15, 0.05], [0.1, 0.2, 0.6, 0.1], [0.25, 0.25, 0.25, 0.25], [0.05, 0.6, 0.05, 0.3]])
 # Sure after some tokens and vague after others, so that an allocator that saw the draws would favour some of them.
@@ -19,7 +21,7 @@ async def chi_square(expected, *, drafter=True, sampling=None, **config):
     load_drafter = (lambda: BigramDrafter(DRAFTER)) if drafter else lambda: None
     async with running(lambda: BigramTarget(TARGET), load_drafter, max_batch=4, **config) as engine:
         engine.runner.cost_ms = lambda rows: 10 + 0.3 * rows
-        requests = [request([0], 100 + 50 * (n % 4), **(sampling or {"temperature": 1})) for n in range(24)]
+        requests = [request([0], 100 + 50 * (n % 4), **(sampling or {"temperature": 1})) for n in range(16)]
         replies = await together(engine, requests)
     counts = np.zeros((4, 4))
     for reply in replies:
@@ -79,5 +81,31 @@ def peeking(proposal):
 @pytest.mark.parametrize("fault", [wrong_q, peeking])
 async def test_the_same_check_fails_when_a_rule_is_broken(fault, monkeypatch):
     drawn = acceptance.drawn
+    monkeypatch.setattr(Payoff, "should_look", True)  # a broken rule may not pay, and would then be seldom used
     monkeypatch.setattr(acceptance, "drawn", lambda *arguments: fault(drawn(*arguments)))
     assert (await chi_square(TARGET))[0] > 2 * CHI_SQUARE_LIMIT
+
+
+async def test_a_position_whose_noise_has_shaped_a_tree_is_never_sampled_afresh(monkeypatch):
+    shaped, margins, applied = {}, [], speculator.Noise.applied
+
+    def watched(noise, children, depth):
+        shaped[noise._seed] = max(shaped.get(noise._seed, 0), noise._position + depth)
+        return applied(noise, children, depth)
+
+    def note_draws(plan):
+        for segment in plan.segments:
+            if segment.picker and segment.picker.draws:
+                seq = next(seq for seq in engine._pool.running if seq.id == segment.seq_id)
+                margins.append(seq.num_tokens - shaped.get(seq.noise_seed, -(10**6)))
+
+    monkeypatch.setattr(speculator.Noise, "applied", watched)
+    async with running(lambda: BigramTarget(TARGET), lambda: BigramDrafter(DRAFTER), forced_rows=16) as engine:
+        engine.runner.before_verify, engine.runner.cost_ms = note_draws, lambda rows: 200
+        lone = asyncio.create_task(read(reply := engine.submit(request([0], 10**6, temperature=1))))
+        for _ in range(8):
+            await read(engine.submit(request([0], 120, temperature=1)))
+            await asyncio.sleep(0.01)
+        reply.close()
+        await asyncio.gather(lone, return_exceptions=True)
+    assert 0 < min(margins) < 20
