@@ -162,6 +162,7 @@ class Planner:
         return [
             Request(
                 id=f"{job_id}-{index}" if (index := first_index + choice) else job_id,
+                is_further_choice=index > 0,
                 prompt=prompt.tokens,
                 max_tokens=room if options.max_tokens is None else min(options.max_tokens, room),
                 sampling=replace(options.sampling, seed=_choice_seed(options.sampling.seed, choice)),

@@ -82,7 +82,7 @@ class Engine:
     def submit(self, request: Request) -> Stream:
         if self.status != "ready":
             raise Unavailable("the server is shutting down" if self.status == "draining" else "the engine has failed")
-        if len(self._pool.waiting) >= self._config.max_queue:
+        if self._pool.backlog >= self._config.max_queue and not request.is_further_choice:
             raise Overloaded(f"{len(self._pool.waiting)} requests are already waiting")
         room_tokens = self.max_context_tokens - len(request.prompt)
         if not len(request.prompt) or room_tokens < 1:
@@ -106,7 +106,7 @@ class Engine:
         return Gauges(
             status=self.status,
             waiting=len(pool.waiting),
-            running=len(pool.running),
+            running=sum(not seq.is_paused for seq in pool.running),
             max_queue=self._config.max_queue,
             memory_limit_bytes=ledger.limit_bytes,
             memory_bytes=memory_bytes | {"sequences": pool.sequences_bytes(), "cache": pool.cache_bytes()},
@@ -159,7 +159,10 @@ class Engine:
             max_ms = min(self._prefiller.owed_ms, _MAX_RUN_MS) if readers else _MAX_RUN_MS
             decode = partial(self._pipeline.decode, commands, members, self._pool.spare_tokens(), max_ms)
             self._is_budget_stale = True
-            self._prefiller.observe_decoding(await self._call(decode, commands, members))
+            elapsed_ms = await self._call(decode, commands, members)
+            self._prefiller.observe_decoding(elapsed_ms)
+            for seq in members:
+                seq.turn_ms += elapsed_ms
         else:
             if commands:
                 await self._call(partial(p.verify, self._device.runner, p.Plan(commands)), commands)
@@ -224,6 +227,10 @@ class Engine:
                     seq.stream.fail(f"the client read nothing for {timeout_s:g} s")
                 elif seq.grammar and seq.grammar.overdue_s > grammar_timeout_s:
                     seq.stream.fail(f"the grammar did not answer within {grammar_timeout_s:g} s")
+            for seq in self._pool.running:
+                if seq.grammar and not seq.grammar.is_ready and self._pool.waiting:
+                    seq.turn_ms += 1e3 * _TICK_S  # it holds a place, though it is in no cycle
+                    self._wake()
             if now_s >= self._drain_by_s:
                 self._fail_all("the server is shutting down")
             if not self._pool.running and now_s - budget_saved_at_s > _BUDGET_SAVE_INTERVAL_S:

@@ -76,7 +76,7 @@ class Prefiller:
             return
         if rows == size:
             self._best_row_ms[size] = sorted([*self._best_row_ms[size], elapsed_ms / rows])[:2]
-        doubled_ms = 2 * size * elapsed_ms / rows
+        doubled_ms = 2 * size * elapsed_ms / rows / self._likely_speedup(size)
         if elapsed_ms > longest_ms or (elapsed_ms > smooth_ms and not self._may_beat_half(size)):
             self._halve()
         elif doubled_ms < smooth_ms or (doubled_ms < longest_ms and self._may_beat_half(2 * size)):
@@ -84,6 +84,16 @@ class Prefiller:
 
     def _halve(self) -> None:
         self._rows = max(self._rows // 2, _MIN_BOUNDED_ROWS if self._max_slice_ms else _MIN_ROWS)
+
+    def _likely_speedup(self, size: int) -> float:
+        """Of a row, if slices of this size were doubled: as measured, or else as the last doubling gave.
+
+        A bound that the user has set is not risked on this.
+        """
+        for larger in (2 * size, size) if self._max_slice_ms is None else ():
+            if (larger_ms := self._best_row_ms[larger]) and (smaller_ms := self._best_row_ms[larger // 2]):
+                return min(max(smaller_ms[0] / larger_ms[0], 1.0), 1.5)
+        return 1.0
 
     def _may_beat_half(self, size: int) -> bool:
         """Whether slices of this size read much faster than those of half of it, or have yet to show."""

@@ -42,6 +42,8 @@ class Request:
     """Prompt lengths at which a later request is likely to part from this one, such as the system prompt's end."""
     trace: bool = False
     """Describe each cycle in `Tokens.trace`."""
+    is_further_choice: bool = False
+    """It comes with the request before it, and a queue that had room for that one takes this one too."""
     min_tokens: int = 0
     """No stop token is picked until the reply has this many tokens, unless a grammar allows nothing else."""
     prediction: Sequence[int] = ()

@@ -41,6 +41,12 @@ class Seq:
         """Set once the disk cache has been searched for this prompt with success, which happens at most once."""
         self.awaited_tokens = 0
         """Another request waits for this much of its prompt to be read."""
+        self.is_paused = False
+        """It has given its place in the batch to another, but keeps its state."""
+        self.turn_ms = 0.0
+        """How long it has decoded since it last got a place."""
+        self.admitted_tokens = 0
+        """Its length when it was last admitted."""
         self.is_sound = True
         """Its device state is fit to cache, even if the request failed."""
 
@@ -104,6 +110,7 @@ class Seq:
     def start(self, state_id: int, cached_tokens: int, checkpoints: list[int]) -> None:
         """On admission, which happens again after a preemption. It may take over a parked state, and its id."""
         self.id, self.num_computed, self.checkpoints = state_id, cached_tokens, checkpoints
+        self.turn_ms, self.admitted_tokens = 0.0, self.num_tokens
         self.stream.start(cached_tokens)
         if self.request.constraint and not self.grammar:
             self.grammar = Grammar(self.request.constraint)
@@ -111,6 +118,7 @@ class Seq:
     def set_aside(self) -> None:
         """On preemption, when its device state is no longer its own."""
         self.num_computed, self.pend_path, self.checkpoints, self.boundaries = 0, (), [], []
+        self.is_paused = False
         self.stream.stats.preemptions += 1
 
     def apply_chunk(self, rows: int, picks: Picks | None) -> Emission | None:

@@ -5,7 +5,7 @@ It changes its own books at once, and queues the commands that make the device a
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from kapitsad.kernels.plan import Command, Flush, Forget, Fork, Free, Open, Restore, Snapshot
 from kapitsad.scheduler.memory.ledger import Ledger
@@ -18,6 +18,7 @@ from kapitsad.scheduler.memory.prefix import (
     spare_checkpoint,
     turn_of,
 )
+from kapitsad.scheduler.memory.turns import TURN_MS, longest_turn, memory_leavers
 from kapitsad.scheduler.seq import Seq
 from kapitsad.scheduler.stream import Stream
 
@@ -33,6 +34,7 @@ class Pool:
         self._ledger, self._max_batch, self._reuses = ledger, max_batch, reuses
         self._checkpoints = reuses and ledger.checkpoint_bytes > 0
         self.waiting: deque[Seq] = deque()
+        """For a place in the batch. One that is paused still holds its memory, and so is among `running` too."""
         self.running: list[Seq] = []
         """Oldest first."""
         self.parked: dict[int, Prefix] = {}
@@ -61,7 +63,12 @@ class Pool:
                 del seq.boundaries[0]
                 self._snapshot(seq)
         self._admit()
-        return [seq for seq in self.running if not seq.is_stalled][: self._max_batch]
+        return self._placed()[: self._max_batch]
+
+    @property
+    def backlog(self) -> int:
+        """How many would still wait if every free place were taken."""
+        return len(self.waiting) - max(self._max_batch - len(self._placed()), 0)
 
     def withdraw(self, stream: Stream) -> None:
         """A request that ended, perhaps while it waited."""
@@ -109,31 +116,54 @@ class Pool:
         return excess_bytes <= 0
 
     def _admit(self) -> None:
-        """In order of arrival, so that a large request is not starved; only one that waits for a prefix is passed."""
-        active = sum(not seq.is_stalled for seq in self.running)
-        passed = []
-        while self.waiting and active < self._max_batch:
-            seq = self.waiting[0]
-            if seq.is_stalled or seq.is_loading or self._is_following(seq):
-                passed.append(self.waiting.popleft())
-                continue
-            if not self._fits_beside_running(seq):
-                if self._preempt_stalled():
-                    continue
+        """In order of arrival, so that a large request is not starved.
+
+        One that waits for a prefix is passed, and one that waits for memory is passed by those that already have it.
+        """
+        while len(self._placed()) > self._max_batch and (overflow := longest_turn(self._placed())):
+            self._pause(overflow)  # a stalled client has caught up, and its place was given away
+        passed, is_memory_awaited = [], False
+        for _ in range(len(self.waiting)):
+            placed = self._placed()
+            leaver = longest_turn(placed, TURN_MS) if len(placed) >= self._max_batch else None
+            if len(placed) >= self._max_batch and leaver is None:
                 break
-            self.waiting.popleft()
-            if self._start(seq):
-                active += 1
+            seq = self.waiting.popleft()
+            if seq.is_stalled or seq.is_loading or self._is_following(seq):
+                is_placed = False
+            elif seq.is_paused:
+                is_placed, seq.is_paused, seq.turn_ms = True, False, 0.0
             else:
+                is_memory_awaited = is_memory_awaited or not self._make_way_for(seq)
+                is_placed = not is_memory_awaited and self._start(seq)
+            if not is_placed:
                 passed.append(seq)
+            elif leaver and len(self._placed()) > self._max_batch:
+                self._pause(leaver)
         self.waiting.extendleft(reversed(passed))
 
-    def _fits_beside_running(self, seq: Seq) -> bool:
+    def _placed(self) -> list[Seq]:
+        return [seq for seq in self.running if not seq.is_stalled and not seq.is_paused]
+
+    def _pause(self, seq: Seq) -> None:
+        seq.is_paused = True
+        self.waiting.append(seq)
+
+    def _make_way_for(self, seq: Seq) -> bool:
+        """Preempt stalled requests, then those that have had their turn at the memory, if that makes this one fit."""
+        leavers = memory_leavers(self.running)
+        if not self._fits_beside([s for s in self.running if s not in leavers], seq):
+            return False
+        while not self._fits_beside(self.running, seq):
+            self._preempt(leavers.pop())
+        return True
+
+    def _fits_beside(self, others: Sequence[Seq], seq: Seq) -> bool:
         wanted_bytes = sum(
             self._ledger.live_bytes(s.num_tokens + min(s.remaining_tokens, _HEADROOM_TOKENS), len(s.checkpoints))
-            for s in (*self.running, seq)
+            for s in (*others, seq)
         )
-        is_alone = not self.running and not self.in_transit
+        is_alone = not others and not self.in_transit
         return is_alone or wanted_bytes + sum(self.in_transit.values()) <= self._ledger.state_limit_bytes
 
     def _start(self, seq: Seq) -> bool:
@@ -248,27 +278,25 @@ class Pool:
 
     def _shed(self) -> bool:
         """With nothing left to evict: stalled clients go first, then checkpoints, then the youngest request."""
-        if self._preempt_stalled():
+        if stalled := [seq for seq in self.running if seq.is_stalled]:
+            self._preempt(stalled[-1])
             return True
         if holder := max((s for s in self.running if s.checkpoints), key=lambda s: len(s.checkpoints), default=None):
             self._forget_one(holder)
         elif len(self.running) > 1:
-            self._preempt(self.running[-1])
-            self.waiting.rotate(1)  # it is older than everyone who waits
+            youngest = self.running[-1]
+            self._preempt(youngest)
+            self.waiting.remove(youngest)
+            self.waiting.appendleft(youngest)  # it is older than everyone who has yet to start
         else:
             return False
         return True
 
-    def _preempt_stalled(self) -> bool:
-        stalled = [seq for seq in self.running if seq.is_stalled]
-        if stalled:
-            self._preempt(stalled[-1])
-        return bool(stalled)
-
     def _preempt(self, seq: Seq) -> None:
         """It will reread its prompt and its reply so far. Noise goes by position, so it continues as it would have."""
         self.running.remove(seq)
-        self.waiting.append(seq)
+        if not seq.is_paused:
+            self.waiting.append(seq)
         self.queue(Free(seq.id))
         seq.set_aside()
 

@@ -65,7 +65,7 @@ async def test_a_closed_reply_is_freed_within_a_cycle(prompt_tokens):
 
 
 async def test_a_full_queue_refuses_at_once_and_a_closed_waiter_makes_room():
-    async with counting(max_queue=2) as engine:
+    async with counting(max_queue=1, max_batch=1) as engine:
         first, _ = engine.submit(request([0])), engine.submit(request([0]))
         with pytest.raises(Overloaded):
             engine.submit(request([0]))
@@ -76,6 +76,7 @@ async def test_a_full_queue_refuses_at_once_and_a_closed_waiter_makes_room():
 async def test_a_client_that_stops_reading_holds_up_nobody_and_loses_nothing():
     async with counting(speculation="off", max_batch=1) as engine:
         stalled = engine.submit(request([0], STREAM_EVENTS + 50))
+        await until(lambda: stalled.stalled_at_s)
         assert await read(engine.submit(request([4], 5))) == count_from(5, 5)
         assert stalled.stats.completion_tokens == STREAM_EVENTS
         assert await read(stalled) == count_from(1, STREAM_EVENTS + 50)

@@ -1,6 +1,8 @@
 """Prefix reuse and the memory budget, on tiny attention and hybrid models. Replies are checked against cold ones."""
 
+import asyncio
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -139,9 +141,29 @@ async def test_under_pressure_it_evicts_then_preempts_and_replies_are_unchanged(
         replies = [engine.submit(one) for one in requests]
         tokens = [await read(reply) for reply in replies]
     assert tokens == await cold(load, requests)
-    assert sum(reply.stats.preemptions for reply in replies) > 0
+    assert replies[0].stats.preemptions == 0 < replies[1].stats.preemptions
     assert next(c for plan in engine.runner.plans for c in plan.commands if isinstance(c, p.Free)) == p.Free(0)
     assert max(used_bytes) <= engine.gauges().memory_limit_bytes
+
+
+async def test_a_preempted_request_goes_ahead_of_those_that_came_after_it(load, monkeypatch):
+    monkeypatch.setattr("kapitsad.scheduler.memory.pool._HEADROOM_TOKENS", 0)
+    requests = [replace(request(text(n, 40), 100), id=str(n)) for n in range(3)]
+    async with running(load, memory_limit_bytes=limit_for(load, sequences=2, tokens=50), max_batch=2) as engine:
+        engine.runner.cost_ms = lambda rows: 0.1
+        replies = [engine.submit(one) for one in requests]
+        await asyncio.gather(*map(read, replies))
+    assert replies[1].stats.preemptions > 0
+    assert [request_id for request_id, _ in engine.log.ended] == ["0", "1", "2"]
+
+
+async def test_a_state_that_gave_scores_that_are_not_finite_is_not_reused(load):
+    async with running(load) as engine:
+        with pytest.raises(RuntimeError, match="not finite"):
+            await read(engine.submit(turn(text(0, 50), logit_bias={3: float("nan")})))
+        again = engine.submit(turn(text(0, 50)))
+        await read(again)
+    assert again.stats.cached_tokens == 0
 
 
 def test_what_can_never_fit_is_refused_at_start_up_or_by_the_context_limit():
