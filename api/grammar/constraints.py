@@ -106,26 +106,36 @@ def _remark(remarks: Remarks, wanted: Wanted, fitted: Fitted) -> None:
 def _of_tool(tool: Tool, style: str) -> Wanted:
     """A call's arguments are always an object. XML writes it one parameter at a time, so it must list them itself."""
     root = tool.parameters
-    top = Located({**root, "type": "object"}, "#")
+    top, kinds = Located(_as_object(root), "#"), root.get("type", "object")
+    dropped = (
+        {}
+        if "object" in (kinds if isinstance(kinds, list) else [kinds])
+        else {Site("type", "#"): "arguments are an object"}
+    )
     if style != "xml":
-        return Wanted(root, top, tool.path, tool.strict)
+        return Wanted(root, top, tool.path, tool.strict, dropped)
     references = References(root)
     for _ in range(_MAX_ROOT_REFERENCES):
         beside = top.schema.keys() & keywords.CONSTRAINING - {"$ref", "type"}
         target = references.target(top) if "$ref" in top.schema and not beside else None
         if target is None or not isinstance(target.schema, dict):
             break
-        top = Located({**target.schema, "type": "object"}, target.path)
+        top = Located(_as_object(target.schema), target.path)
     unchecked = [keyword for keyword in (*_WHOLE_OBJECT_RULES, "$ref") if keyword in top.schema]
     if top.schema.keys().isdisjoint(("properties", "required")):
         if top.schema.get("additionalProperties") not in (None, True, False, {}):
             unchecked.append("additionalProperties")
         if top.schema.get("propertyNames") not in (None, True, {}, {"type": "string"}):
             unchecked.append("propertyNames")
-    dropped = tuple(
-        (Site(keyword, top.path), "this model's calls are checked a parameter at a time") for keyword in unchecked
-    )
+    dropped |= {
+        Site(keyword, top.path): "this model's calls are checked a parameter at a time" for keyword in unchecked
+    }
     if {"anyOf", "oneOf", "allOf", "$ref", "patternProperties"} & {*unchecked}:
         unchecked += ["additionalProperties"] if "properties" not in top.schema else []
     top = Located({keyword: value for keyword, value in top.schema.items() if keyword not in unchecked}, top.path)
     return Wanted(root, top, tool.path, tool.strict, dropped)
+
+
+def _as_object(schema: Json) -> Json:
+    """The type goes first, which makes it the last keyword to be given up."""
+    return {"type": "object"} | {keyword: value for keyword, value in schema.items() if keyword != "type"}

@@ -3,9 +3,9 @@
 import bisect
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from kapitsad.api.config import MAX_FITTING_S, MAX_GRAMMAR_BYTES
+from kapitsad.api.config import MAX_FITTING_S
 from kapitsad.api.errors import BadField
 from kapitsad.api.fields import Json
 from kapitsad.api.grammar.definitions import without_endless
@@ -16,6 +16,8 @@ from kapitsad.api.grammar.schema import Rewriter, Site
 from kapitsad.api.grammar.size import check_size
 from kapitsad.api.grammar.trial import Check, Trials
 
+_PARTS_SHARE = 0.25
+"""Of the time, for trying patterns and the like one by one."""
 _OUT_OF_TIME = f"the request's schemas took more than {MAX_FITTING_S:g} s to try"
 
 
@@ -28,7 +30,7 @@ class Wanted:
     """Where to start. It may be a changed copy of a part of `root`, to which its references still point."""
     param: str
     strict: bool
-    dropped: tuple[tuple[Site, str], ...] = ()
+    dropped: dict[Site, str] = field(default_factory=dict)
     """What was left out of `top`, and why."""
 
 
@@ -45,18 +47,15 @@ class Fitter:
 
     def __init__(self, trials: Trials, check: Check, choices: int) -> None:
         self._trials, self._check, self._choices = trials, check, choices
-        self._deadline_s = time.monotonic() + MAX_FITTING_S
+        self._started_s = time.monotonic()
 
     def fault_of(self, grammar: str) -> str:
         """Why a grammar cannot be used. Empty if it can."""
-        outcome = self._trials.run(grammar, self._check)
-        if not outcome.error and outcome.size_bytes * self._choices > MAX_GRAMMAR_BYTES:
-            return f"it takes more than {MAX_GRAMMAR_BYTES >> 20} MiB for {self._choices} choices"
-        return outcome.error
+        return self._trials.fault_of(grammar, self._check, self._choices)
 
     @property
     def is_late(self) -> bool:
-        return time.monotonic() > self._deadline_s
+        return time.monotonic() - self._started_s > MAX_FITTING_S
 
     def rewrite(self, wanted: Wanted) -> Fitted:
         """Without the keywords that fail by themselves. The whole is not tried."""
@@ -107,12 +106,17 @@ class Fitter:
 
     def _rewrite(self, wanted: Wanted, is_kept: Callable[[Site], bool]) -> Fitted:
         def fault_of(part: Json) -> str:
-            return _OUT_OF_TIME if self.is_late else self.fault_of(alone(f"start: {json_rule(part)}"))
+            """Once the time for this is up, a part that is not known to fail is left to the trial of the whole."""
+            grammar = alone(f"start: {json_rule(part)}")
+            is_affordable = time.monotonic() - self._started_s < _PARTS_SHARE * MAX_FITTING_S
+            return (
+                self._trials.fault_of(grammar, self._check) if is_affordable or self._trials.remembers(grammar) else ""
+            )
 
         self._check()
         rewriter = Rewriter(wanted.root, is_kept, fault_of, self._check)
         schema = without_endless(rewriter.rewrite(wanted.top))
-        return Fitted(schema, dict(wanted.dropped) | rewriter.dropped, list(rewriter.sites))
+        return Fitted(schema, wanted.dropped | rewriter.dropped, list(rewriter.sites))
 
 
 def uncompilable(param: str, cause: str) -> BadField:

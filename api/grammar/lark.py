@@ -87,7 +87,7 @@ class ReplyGrammar:
         if self._form.call_style.body == "xml":
             head, tail = quoted(f"\n{FUNCTION_START}{tool.name}>\n"), quoted(f"{FUNCTION_END}\n")
             return self._rule(f"{head} {self._xml_parameters(tool)} {tail}")
-        schema = tool.parameters if tool.strict else {"type": "object"}
+        schema = tool.parameters if tool.strict and tool.parameters else {"type": "object"}
         head, tail = quoted(f'\n{{"name": {quoted(tool.name)}, "arguments": '), quoted("}\n")
         return self._rule(f"{head} {self._rule(json_rule(schema))} {tail}")
 

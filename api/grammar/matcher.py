@@ -52,7 +52,7 @@ class _Tokenizer:
         self.special_token_ids, self.eos_token_id = sorted(vocabulary.control_ids), stop_tokens[0]
         self.index: LLTokenizer | None = None
         self.index = LLTokenizer(TokenizerWrapper(self), eos_token=stop_tokens)
-        self.tokens = []
+        self.tokens.clear()  # the index has its own copy
 
     def __call__(self, data: bytes) -> list[int]:
         """The model's own tokens for a text that the grammar forces. They must spell exactly that text."""

@@ -13,7 +13,6 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -33,36 +32,33 @@ _REMEMBERED = 8192
 _CHECK_INTERVAL_S = 0.02
 
 
-@dataclass(frozen=True)
-class Outcome:
-    error: str = ""
-    size_bytes: int = 0
-    """The memory that compiling and following the grammar took."""
-
-
 class Trials:
     """Safe to use from any thread. The process starts with the first trial, and ends with the daemon."""
 
     def __init__(self, vocabulary: Vocabulary, stop_tokens: frozenset[int]) -> None:
         self._vocabulary = vocabulary
         self._stop_tokens = stop_tokens
-        self._outcomes: OrderedDict[bytes, Outcome] = OrderedDict()
+        self._outcomes: OrderedDict[bytes, str] = OrderedDict()
         self._outcomes_lock, self._server_lock = threading.Lock(), threading.Lock()
         self._server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
-    def run(self, grammar: str, check: Check) -> Outcome:
-        key = hashlib.sha256(grammar.encode()).digest()
+    def remembers(self, grammar: str) -> bool:
+        return _key(grammar, 1) in self._outcomes
+
+    def fault_of(self, grammar: str, check: Check, choices: int = 1) -> str:
+        """Why this many replies at once cannot follow the grammar. Empty if they can."""
+        key = _key(grammar, choices)
         with self._outcomes_lock:
             if key in self._outcomes:
                 self._outcomes.move_to_end(key)
                 return self._outcomes[key]
-        answer = self._ask({"grammar": grammar, "limits": _TRIAL_LIMITS, "steps": _WALK_STEPS}, check)
-        outcome = Outcome(answer["error"] and explain(answer["error"]), answer["bytes"])
+        task = {"grammar": grammar, "limits": _TRIAL_LIMITS, "steps": _WALK_STEPS, "choices": choices}
+        fault = explain(self._ask(task, check)["error"])
         with self._outcomes_lock:
-            self._outcomes[key] = outcome
+            self._outcomes[key] = fault
             if len(self._outcomes) > _REMEMBERED:
                 self._outcomes.popitem(last=False)
-        return outcome
+        return fault
 
     def lark_of(self, gbnf: str, check: Check) -> str:
         """Translate a grammar from llama.cpp's notation."""
@@ -81,9 +77,9 @@ class Trials:
                     check()
                 answer: dict[str, Any] = trial.recv()
             except (EOFError, OSError):
-                return {"error": f"it takes more than {MAX_TRIAL_S:g} s to compile, or nests too deeply", "bytes": 0}
+                return {"error": f"it takes more than {MAX_TRIAL_S:g} s to compile, or nests too deeply"}
         if answer["bytes"] > MAX_GRAMMAR_BYTES:
-            answer["error"] = f"it takes more than {MAX_GRAMMAR_BYTES >> 20} MiB to compile"
+            answer["error"] = f"it takes more than {MAX_GRAMMAR_BYTES >> 20} MiB"
         return answer
 
     def _connect(self) -> Connection:
@@ -93,6 +89,9 @@ class Trials:
             ours, theirs = socket.socketpair()
             with ours, theirs:
                 socket.send_fds(self._server[1], [b"t"], [theirs.fileno()])
+                # macOS can lose a descriptor that is closed before it has been received.
+                if not self._server[1].recv(1):
+                    raise ApiError(503, "The process that tries grammars has just ended. Try again.")
                 return Connection(ours.detach())
 
     def _start(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
@@ -117,6 +116,10 @@ class Trials:
         except (EOFError, OSError):
             raise ApiError(500, f"The process that tries grammars ended with status {process.wait()}.") from None
         return process, control
+
+
+def _key(grammar: str, choices: int) -> bytes:
+    return hashlib.sha256(f"{choices} {grammar}".encode()).digest()
 
 
 def _stop(process: subprocess.Popen[bytes], control: socket.socket) -> None:

@@ -30,7 +30,7 @@ class _Spellings:
         self.tokens, self.special_token_ids, self.eos_token_id = tokens, control_ids, stop_tokens[0]
         self.index: LLTokenizer | None = None
         self.index = LLTokenizer(TokenizerWrapper(self), eos_token=stop_tokens)
-        self.tokens = []
+        self.tokens.clear()  # the index has its own copy
 
     def __call__(self, text: bytes) -> list[int]:
         return self.index.greedy_tokenize(text.decode()) if self.index else []
@@ -74,6 +74,7 @@ def _work(index: LLTokenizer, task: dict[str, Any], answer: dict[str, Any]) -> N
             return
         matcher = LLMatcher(index, task["grammar"], log_level=0, limits=LLParserLimits(**task["limits"]))
         answer["error"] = _walk(matcher, task["steps"], index.eos_tokens)
+        _copies = [matcher.deep_copy() for _ in range(task["choices"] - 1)]  # made for the memory that they take
     except Exception as error:  # the converter raises plain exceptions
         answer["error"] = str(error) or type(error).__name__
 
@@ -105,6 +106,7 @@ def main() -> None:
         daemon.send("ready")
     assert index is not None
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
+        control.send(b"r")
         if os.fork() == 0:
             try:
                 control.close()

@@ -35,29 +35,28 @@ def go_on():
 
 
 def test_a_trial_is_ended_at_its_memory_limit_and_remembered(trials):
-    outcome = trials.run(exploding(), go_on)
-    assert "160 MiB" in outcome.error and outcome.size_bytes < 2 * trial.MAX_GRAMMAR_BYTES
-    assert trials.run(exploding(), pytest.fail) == outcome
-    assert trials.run(SOUND, go_on).error == ""
+    assert "160 MiB" in trials.fault_of(exploding(), go_on)
+    assert "160 MiB" in trials.fault_of(exploding(), pytest.fail)
+    assert trials.fault_of(SOUND, go_on) == ""
 
 
 def test_a_trial_is_ended_at_its_time_limit(trials, monkeypatch):
     monkeypatch.setattr(trial, "MAX_TRIAL_S", 0.01)
-    assert "more than 0.01 s" in trials.run(exploding(), go_on).error
+    assert "more than 0.01 s" in trials.fault_of(exploding(), go_on)
 
 
 def test_a_trial_that_is_no_longer_wanted_leaves_no_outcome(trials):
     checks = iter([None])
     with pytest.raises(StopIteration):
-        trials.run(exploding(), lambda: next(checks))
-    assert not trials._outcomes
+        trials.fault_of(exploding(), lambda: next(checks))
+    assert not trials.remembers(exploding())
 
 
 def test_the_process_is_started_again_if_it_dies_and_ends_with_its_daemon(trials):
-    trials.run(SOUND, go_on)
+    trials.fault_of(SOUND, go_on)
     os.kill((first := trials._server[0]).pid, signal.SIGKILL)
     first.wait()
-    assert trials.run(alone('start: "b"'), go_on).error == ""
+    assert trials.fault_of(alone('start: "b"'), go_on) == ""
     second, control = trials._server
     control.close()
     assert second.wait(30) == 0
