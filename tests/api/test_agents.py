@@ -1,8 +1,10 @@
 """Real coding agents, set up by `kapitsad connect`, against the real HTTP layer over a scripted engine.
 
-Put codex, opencode and aider on PATH (npm: @openai/codex, opencode-ai; PyPI: aider-chat) and run with `-m optional`.
+Put codex, opencode, claude and aider on PATH, and run with `-m optional`. They come from npm (@openai/codex,
+opencode-ai, @anthropic-ai/claude-code) and PyPI (aider-chat).
 """
 
+import itertools
 import json
 import os
 import shlex
@@ -28,7 +30,7 @@ class Agent:
     """Runs with a throw-away home. Its proxy is the test's own server, so that it reaches nothing else."""
 
     def __init__(self, name, served, folder):
-        self.program = shutil.which(name) or pytest.skip(f"{name} is not on PATH")
+        self.program = shutil.which(name.removesuffix("-code")) or pytest.skip(f"{name} is not on PATH")
         self.home, self.project = folder / "home", folder / "project"
         self.project.mkdir()
         self.home.mkdir()
@@ -126,3 +128,22 @@ def test_aider_completes_a_turn_that_edits_a_file(served, tmp_path):
     quiet = ["--no-analytics", "--no-check-update", "--no-show-release-notes", "--no-git", "--no-auto-lint"]
     output = aider.run(*quiet, "--message", "Write it.", "main.py")
     assert file.read_text() == CODE and "Unknown context window" not in output
+
+
+def test_claude_code_finds_a_deferred_tool_calls_it_and_keeps_its_prefix(served, tmp_path):
+    agent = Agent("claude-code", served, tmp_path)
+    agent.env |= {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1", "ENABLE_TOOL_SEARCH": "true"}
+    steps = [xml_call("ToolSearch", query="select:CronList"), xml_call("CronList"), ANSWER]
+
+    def script(prompt):
+        step = steps[prompt.count("<|im_start|>tool\n")] if '"name": "ToolSearch"' in prompt else ANSWER
+        return (THOUGHT if prompt.endswith("<think>\n") else "") + step
+
+    served.engine.script = script
+    assert ANSWER in agent.run("-p", "List the scheduled jobs.")
+    turns = [reply for reply in served.engine.replies if '"name": "ToolSearch"' in reply.prompt]
+    _, found, called = turns[-1].prompt.split("<|im_start|>tool\n")
+    assert '"name": "CronList"' in found and "Error" not in called
+    for earlier, later in itertools.pairwise(turns):
+        end = earlier.request.boundaries[-1]
+        assert earlier.request.prompt[:end] == later.request.prompt[:end]
