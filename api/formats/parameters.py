@@ -55,13 +55,16 @@ class Parameter:
     def of(cls, name: str, root: Json) -> "Parameter":
         types: set[str] = set()
         literals: list[Any] = []
+        followed: list[Json] = []
         unlisted = has_rules = False
         alternatives = [properties(root).get(name)]
         for _ in range(_MAX_ALTERNATIVES):
             if not alternatives:
                 break
-            if (alternative := alternatives.pop()) is False:
+            if (alternative := alternatives.pop()) is False or alternative in followed:
                 continue
+            if isinstance(alternative, dict) and alternative.keys() == {"$ref"}:
+                followed.append(alternative)
             schema = resolved(alternative, root)
             has_rules = has_rules or any(rule in schema for rule in _STRING_RULES)
             listed = [schema["const"]] if "const" in schema else schema.get("enum")

@@ -1,5 +1,6 @@
 """From what a request demands of its reply to the grammar that holds the reply to it."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -22,6 +23,7 @@ _WHOLE_OBJECT_RULES = (
     *("anyOf", "oneOf", "allOf", "enum", "const"),
     *("minProperties", "maxProperties", "patternProperties"),
 )
+_LARK_START = re.compile(r"(?m)^[ \t]*(?:%llguidance\b|start[ \t]*:(?!:))")
 _MAX_ROOT_REFERENCES = 16
 
 
@@ -76,7 +78,6 @@ class Grammars:
     def _answer_rule(self, answer: Answer, fitter: Fitter, remarks: Remarks, check: Check) -> Json | str | None:
         """Tried alone, since a trial of the whole reply would not get past the free reasoning."""
         from llguidance import regex_to_lark
-        from llguidance.gbnf_to_lark import is_lark_syntax
 
         if isinstance(answer, AnswerSchema):
             wanted = Wanted(answer.schema, Located(answer.schema, "#"), answer.path, answer.strict)
@@ -90,7 +91,7 @@ class Grammars:
         else:
             lark = answer.texts[0]
             try:
-                lark = lark if is_lark_syntax(lark) else self._trials.lark_of(lark, check)
+                lark = lark if _LARK_START.search(lark) else self._trials.lark_of(lark, check)
             except GrammarError as error:
                 raise uncompilable(answer.path, str(error)) from None
         if fault := fitter.fault_of(alone(lark)):

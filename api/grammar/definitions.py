@@ -86,12 +86,14 @@ def _conjuncts(schema: Json) -> Iterator[Any]:
 
 def _forced(parts: list[Json], kind: str) -> Iterator[Any]:
     """The schemas of what a value of this kind must hold, if it is to fit all the parts."""
-    names = [name for part in parts for name in part.get("required", ())]
+    names = {name for part in parts for name in part.get("required", ())}
     count = max(part.get("minItems", 0) for part in parts)
     for part in parts:
         if kind == "object":
-            others = True if "patternProperties" in part else part.get("additionalProperties", True)
-            yield from (part.get("properties", {}).get(name, others) for name in names)
+            listed = part.get("properties", {})
+            yield from (schema for name, schema in listed.items() if name in names)
+            if "additionalProperties" in part and "patternProperties" not in part and names - listed.keys():
+                yield part["additionalProperties"]
         elif kind == "array":
             yield from [*part.get("prefixItems", ()), part.get("items", True)][:count]
 

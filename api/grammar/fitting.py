@@ -9,7 +9,7 @@ from kapitsad.api.config import MAX_FITTING_S
 from kapitsad.api.errors import BadField
 from kapitsad.api.fields import Json
 from kapitsad.api.grammar.definitions import without_endless
-from kapitsad.api.grammar.lark import alone, json_rule
+from kapitsad.api.grammar.lark import TOO_LONG, alone, json_rule
 from kapitsad.api.grammar.matcher import UNSATISFIABLE, GrammarError
 from kapitsad.api.grammar.references import Located
 from kapitsad.api.grammar.schema import Rewriter, Site
@@ -51,6 +51,8 @@ class Fitter:
 
     def fault_of(self, grammar: str) -> str:
         """Why a grammar cannot be used. Empty if it can."""
+        if grammar == TOO_LONG:
+            return "its grammar is too long"
         return self._trials.fault_of(grammar, self._check, self._choices)
 
     @property

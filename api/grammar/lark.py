@@ -3,6 +3,7 @@
 import json
 import re
 
+from kapitsad.api.config import MAX_GRAMMAR_BYTES
 from kapitsad.api.fields import Json
 from kapitsad.api.formats.calls import FUNCTION_END, FUNCTION_START, PARAMETER_END, PARAMETER_START
 from kapitsad.api.formats.parameters import Parameter, properties, required
@@ -13,6 +14,9 @@ from kapitsad.api.reply.parser import ReplyForm
 
 # With fixed spacing a model cannot loop on whitespace, and the punctuation and keys become forced tokens.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+TOO_LONG = ""
+"""Stands for a grammar whose text alone would be over the limit on memory."""
+_MAX_CHARS = MAX_GRAMMAR_BYTES // 8
 _ANY = "/(?s:.*)/"
 
 
@@ -36,6 +40,7 @@ class ReplyGrammar:
         self._control_tokens = vocabulary.control_tokens
         self._form = form
         self._rules: dict[str, str] = {}
+        self._chars = 0
 
     def write(self, answer: Json | str | None, *, must_call: bool) -> str:
         """`answer` is a rewritten schema, or a whole grammar in Lark, which keeps its rules' names to itself."""
@@ -53,11 +58,14 @@ class ReplyGrammar:
                 answers.append(f'{first} ("\\n" {first})*' if form.parallel_calls else first)
             else:
                 answers.append(f"({self._text_through(start)} {call})* {self._text_without(start)}")
+        if self._chars > _MAX_CHARS:
+            return TOO_LONG
         top = f"start: {self._reasoning()} ({' | '.join(answers)})"
         lark = "\n".join([top, *(f"{name}: {body}" for body, name in self._rules.items())])
         return json.dumps({"grammars": [{"lark_grammar": lark}, *others]})
 
     def _rule(self, body: str, prefix: str = "rule", attributes: str = "") -> str:
+        self._chars += len(body)
         name = self._rules.setdefault(body, f"{prefix}_{len(self._rules)}{attributes}")
         return name.removesuffix(attributes)
 
@@ -106,10 +114,13 @@ class ReplyGrammar:
         )
 
     def _xml_value(self, name: str, root: Json) -> str:
+        if self._chars > _MAX_CHARS:  # each parameter repeats the definitions that it needs
+            return TOO_LONG
         parameter, end = Parameter.of(name, root), quoted(f"\n{PARAMETER_END}")
         if not parameter.is_bare_under_grammar:
             own = properties(root).get(name, root.get("additionalProperties", True))
             return f"{self._rule(json_rule(standalone(own, root)))} {end}"
         if parameter.literals is None:
             return self._text_through(PARAMETER_END)
-        return f"({' | '.join(quoted('null' if value is None else value) for value in parameter.literals)}) {end}"
+        values = (quoted("null" if value is None else value) for value in parameter.literals)
+        return f"{self._rule(' | '.join(values))} {end}"

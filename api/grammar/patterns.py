@@ -13,6 +13,7 @@ FORMATS = {
 """Formats that llguidance does not know, and that say what a value must look like."""
 UUID = f"^{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-{_HEX}{{12}}$"
 
+_MAX_REWRITTEN_CHARS = 4096
 _PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
 _LOOKAROUNDS = ("(?=", "(?!", "(?<=", "(?<!")
 _CHARACTER = r"\\[^A-Za-z0-9]|[A-Za-z0-9_/@:,]"
@@ -25,6 +26,8 @@ def without_lookarounds(pattern: str) -> tuple[list[str], bool]:
 
     A lookahead at the very start becomes a pattern of its own, where that is possible. Any other is left out.
     """
+    if len(pattern) > _MAX_REWRITTEN_CHARS:  # splitting it can take quadratic time
+        return [pattern], True
     pieces = _PIECE.findall(pattern)
     kept: list[str] = []
     own: list[str] = []

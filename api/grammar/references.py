@@ -6,8 +6,17 @@ from urllib.parse import unquote, urldefrag, urljoin
 from kapitsad.api.fields import Json
 
 _ROOT_URI = "https://schema.invalid/root"
+_MAX_STEP_CHARS = 80
+_MAX_URI_CHARS = 4096
 _DATA_KEYWORDS = ("const", "enum", "default", "examples")
 _NAMING_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions")
+
+
+def _step(key: str) -> str:
+    """A long key is abbreviated, since it is repeated in the path of everything below it."""
+    if len(key) > _MAX_STEP_CHARS:
+        key = f"{key[:_MAX_STEP_CHARS]}…{hash(key):x}"
+    return key.replace("~", "~0").replace("/", "~1")
 
 
 class Located(NamedTuple):
@@ -18,7 +27,7 @@ class Located(NamedTuple):
     def child(self, *keys: str | int) -> "Located":
         schema, path = self
         for key in keys:
-            schema, path = schema[key], f"{path}/{str(key).replace('~', '~0').replace('/', '~1')}"
+            schema, path = schema[key], f"{path}/{_step(str(key))}"
         return Located(schema, path)
 
     def branches(self, keyword: str) -> list["Located"]:
@@ -58,7 +67,10 @@ class References:
                 self._index(at.child(index), base)
         if not isinstance(schema, dict):
             return
-        if isinstance(name := schema.get("$id", schema.get("id")), str) and (uri := _joined(base, name)):
+        if (
+            isinstance(name := schema.get("$id", schema.get("id")), str)
+            and 0 < len(uri := _joined(base, name)) <= _MAX_URI_CHARS
+        ):
             self._named.setdefault(uri.removesuffix("#"), at)
             base = urldefrag(uri).url
         if isinstance(anchor := schema.get("$anchor"), str):

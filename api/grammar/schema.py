@@ -4,6 +4,7 @@ Whatever fits the result fits the original, but for the keywords that are listed
 narrower, as when it requires a union's tag.
 """
 
+import hashlib
 import json
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from kapitsad.api.grammar.unions import Unions
 
 _MAX_INLINED_CHARS = 2**20
 _MAX_INLINED_DEPTH = 12
+_BRANCH_CHARS = 25
 _MANY_PROPERTIES = 100
 _UNSUPPORTED = "a grammar cannot follow it"
 _UNUSABLE = "its value is not one that can be enforced"
@@ -121,7 +123,8 @@ class Rewriter:
             own_first = present[0] not in keywords.COMBINING and "properties" in own  # which decides the order
             return {"allOf": [own, *inlined] if own_first else [*inlined, own]}
 
-        return self._define(json.dumps([[[branch.path for branch in part] for part in parts], own]), intersection)
+        described = json.dumps([[[branch.path for branch in part] for part in parts], own])
+        return self._define(hashlib.sha256(described.encode()).hexdigest(), intersection)
 
     def _exclusive(self, at: Located, own: Json) -> Json:
         tags = self._unions.tags_needed(at)
@@ -142,6 +145,7 @@ class Rewriter:
         if "$ref" in schema:
             schema = self._inlined(self._definition(name_of(schema)))
         elif "anyOf" in schema:
+            self._inlined_chars += _BRANCH_CHARS * len(schema["anyOf"])
             schema = {"anyOf": [self._inlined(branch) for branch in schema["anyOf"]]}
         else:
             self._inlined_chars += len(json.dumps(schema))

@@ -78,8 +78,8 @@ class Conversation:
 
     def listed_tools(self) -> list[Tool]:
         """Those in the system prompt. With none there, a model would not be told how to write a call."""
-        forced = self.tool_choice.names if self.tool_choice.mode == "required" else None
-        listed = [t for t in self.tools if t.place == "listed" or (t.place == "deferred" and t.name in (forced or ()))]
+        forced = set(self.tool_choice.names or ()) if self.tool_choice.mode == "required" else set()
+        listed = [t for t in self.tools if t.place == "listed" or (t.place == "deferred" and t.name in forced)]
         return listed or list(self.tools)
 
     def callable_tools(self) -> list[Tool]:

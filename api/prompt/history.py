@@ -8,6 +8,8 @@ from dataclasses import replace
 from kapitsad.api.prompt.conversation import Call, Message, join_parts
 
 NO_RESULT = "[This call has no result yet.]"
+_MAX_NAME_CHARS = 256
+"""Of the name in a late result, of which there may be thousands for one call."""
 
 
 def arranged(messages: Iterable[Message]) -> list[Message]:
@@ -17,7 +19,7 @@ def arranged(messages: Iterable[Message]) -> list[Message]:
     for role, run in itertools.groupby(messages, lambda message: message.role):
         if role == "assistant":
             turns = list(_turns(run))
-            names |= {call.id: call.name for turn in turns for call in turn.calls if call.id}
+            names |= {call.id: call.name[:_MAX_NAME_CHARS] for turn in turns for call in turn.calls if call.id}
             history += turns
         elif role == "tool":
             history += _in_order(list(run), history[-1].calls if history else (), names)

@@ -51,6 +51,12 @@ def by_size(size_bytes):
             {"input": [{"role": "user", "content": [{"type": "input_image", "image_url": prose}]}]},
         ),
         "a long constant": ("/v1/completions", {"prompt": "hi", "json_schema": {"const": prose}}),
+        "a long key": (
+            "/v1/completions",
+            {"prompt": "hi", "json_schema": record(**{prose[::2]: _levels(30, lambda to: {})})},
+        ),
+        "brackets": ("/v1/completions", {"prompt": "hi", "json_schema": {"pattern": "[" * size_bytes}}),
+        "blank lines": ("/v1/completions", {"prompt": "hi", "grammar": "\n" * min(size_bytes, 2**20)}),
         "a prediction": (CHAT, _saying("hi", prediction={"type": "content", "content": wide})),
     }
 
@@ -66,6 +72,16 @@ SMALL = {
     "2,000 optional properties": (
         "/v1/completions",
         {"prompt": "hi", "n": 16, "json_schema": {"type": "object", "properties": dict.fromkeys(range(2000), True)}},
+    ),
+    "unions in a cycle": (
+        CHAT,
+        _answering(
+            {
+                "type": "object",
+                "anyOf": [{"$ref": "#/$defs/a"}],
+                "$defs": {"a": {"anyOf": [{"$ref": "#/$defs/a"}] * 40}},
+            }
+        ),
     ),
     "an exploding grammar": (CHAT, _saying("hi", grammar='root ::= (("a"{999}){999}){999}')),
     "a backtracking stop": (CHAT, _saying("hi", stop_regex=r"(?s)(.|..)+\1\x00\x01", n=16)),

@@ -107,7 +107,8 @@ def main():
             serving(model, "--max-context", options.context) as daemon,
             httpx.Client(base_url=daemon.url, timeout=300, trust_env=False) as client,
         ):
-            client.post("/v1/completions", json={"prompt": "a", "max_tokens": 8}).raise_for_status()
+            # The first long prompt sizes the engine's slices and fills its scratch, which the memory limit covers.
+            client.post("/v1/completions", json={"prompt": [7] * 3000, "max_tokens": 8}).raise_for_status()
             print(f"{'request':26}{'MB':>8}{'status':>7}{'s':>8}{'added MB':>10}{'token s':>9}{'health s':>10}")
             fixed = heavy.SMALL | {"many logprobs": heavy.MANY_LOGPROBS}
             for size_mb in [None, *options.sizes]:
