@@ -10,6 +10,7 @@ import numpy as np
 
 from kapitsad.kernels.backend import is_on_gpu
 from kapitsad.kernels.layers.batch import Batch
+from kapitsad.kernels.layers.linear import UNPACKED_ROWS
 from kapitsad.kernels.layers.mixers import Mixers, PureMixers
 from kapitsad.kernels.layers.tree import tree_of
 from kapitsad.kernels.plan import Capabilities, Footprint
@@ -111,11 +112,15 @@ class DecoderTarget:
             x, y, *streams = (compiled if is_narrow else stage)(x, y)
             tapped += streams
             if slot < self._num_slots:
+                if batch.num_rows >= UNPACKED_ROWS and slot + 1 < self._num_slots:
+                    # So wide a mixer alone keeps the device busy while the host queues the next stage.
+                    mx.async_eval(y)
+                    queued = y
                 y = self._mixers.mix(y, batch, slot)
                 if is_narrow and self._is_overlapped and slot in _EARLY_SLOTS:
                     mx.async_eval(y)
                 elif not is_narrow and slot + 1 < self._num_slots:  # the last mixer's output may never be needed
-                    # MLX allocates as it queues, so the host stays only a layer ahead of the device.
+                    # MLX allocates as it queues, so the host stays at most a layer ahead of the device.
                     mx.async_eval(y, [batch.cache(span, slot).arrays() for span in batch.spans])
                     mx.eval(queued)
                     queued = y
