@@ -73,11 +73,11 @@ class Runner:
         if after:
             assert after.picks is not None
             after.successor, tokens = flight, after.picks.tokens
-            if plan.width > tokens.size:
-                tokens = mx.concatenate([tokens, mx.broadcast_to(tokens[:1], (plan.width - tokens.size,))])
+            if (width := self._width(plan)) > tokens.size:
+                tokens = tokens[_padded(list(range(tokens.size)), width)]
             self._start(tokens, flight)
         else:
-            self._start(_padded([token for segment in plan.segments for token in segment.tokens], plan.width), flight)
+            self._start(_padded([token for s in plan.segments for token in s.tokens], self._width(plan)), flight)
         return flight
 
     def collect(self, flight: Flight, masks: Mapping[int, p.Ints | None] | None = None) -> p.Result:
@@ -99,8 +99,14 @@ class Runner:
             for seq_id, own in picks.items():
                 self._sequences[seq_id].row_tokens = own.tokens.tolist()
             if flight.picks.was_redone:  # its rows are uncommitted, so running it again drops them
-                self._start(_padded([int(own.tokens[0]) for own in picks.values()], successor.plan.width), successor)
+                tokens = [int(own.tokens[0]) for own in picks.values()]
+                self._start(_padded(tokens, self._width(successor.plan)), successor)
         return p.Result([picks.get(s.seq_id) for s in segments], _ms_since(flight.started_s), flight.exports)
+
+    def _width(self, plan: p.Plan) -> int:
+        """Rows that cost nothing are added too, since each new width of pass takes a few steps' time to compile."""
+        width = max(plan.width, sum(len(segment.tokens) for segment in plan.segments))
+        return self._target.choices.free_widths.get(width, width)
 
     def _start(self, tokens: mx.array, flight: Flight) -> None:
         """Start one pass over the plan's segments, with these tokens in their rows and in any padding."""

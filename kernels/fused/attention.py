@@ -7,14 +7,14 @@ from typing import NamedTuple, TypeGuard
 import mlx.core as mx
 
 from kapitsad.kernels.fused import segments
-from kapitsad.kernels.fused.kernel import Kernel, Output, ceil_div, power_of_two
+from kapitsad.kernels.fused.kernel import Kernel, Output, ceil_div, power_of_four, power_of_two
 from kapitsad.kernels.fused.pages import PAGE_TOKENS
 from kapitsad.kernels.fused.segments import KernelSegment
 from kapitsad.kernels.layers.attention import Attention
 from kapitsad.kernels.layers.rope import is_interleaved, rotate_at, turned_size
 from kapitsad.kernels.plan import MAX_TREE_ROWS
 
-_MAX_SPLITS = 64
+_MIN_SPLITS, _MAX_SPLITS = 4, 64
 
 _LAYOUT = """
 constexpr int GROUP = HEADS / KV_HEADS, TOKEN = 2 * KV_HEADS * D, PARTIAL = D + 4;
@@ -231,8 +231,8 @@ class FusedAttention:
         num_heads, num_kv_heads = self._reference.num_heads, self._reference.num_kv_heads
         tiles = [ceil_div(segment.num_rows * num_heads // num_kv_heads, 16) for segment in own]
         num_rounds = max(ceil_div(s.num_tokens + s.num_rows, PAGE_TOKENS) - s.first_page for s in own)
-        num_splits = min(num_rounds, ceil_div(wanted_blocks, sum(tiles) * num_kv_heads), _MAX_SPLITS)
-        return Grid(num_rows, segments.num_slots(own), power_of_two(max(tiles)), power_of_two(num_splits))
+        num_splits = max(min(num_rounds, ceil_div(wanted_blocks, sum(tiles) * num_kv_heads), _MAX_SPLITS), _MIN_SPLITS)
+        return Grid(num_rows, segments.num_slots(own), power_of_four(max(tiles)), power_of_two(num_splits))
 
     def angles(self, positions: mx.array) -> mx.array:
         """Each row's cosines and then sines, found by letting the model's own RoPE, of whatever kind, turn (1, 0)."""

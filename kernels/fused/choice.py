@@ -49,7 +49,12 @@ def choose_kernels(parts: Parts, verdicts: Verdicts) -> tuple[Mixers, Choices]:
     vocab_size = parts.embedding.weight.shape[0]
     is_listed = verdicts.get("shortlist", vocab_size, lambda: _check_shortlist(vocab_size)).is_used
     find_best = shortlist.shortlist if is_listed else topk.shortlist
-    return mixers, Choices(_choose_product(parts, verdicts), find_best, attention_blocks)
+    rows = _choose_product(parts, verdicts)
+    # A padding row is free in the few-row product, but not in MLX's own products or among experts.
+    projections = [parts.head, *(own for block in parts.blocks for own in (block.enter, block.leave))]
+    is_all_fused = all(isinstance(own, product.FusedProduct) for own in projections)
+    wider = {own: product.rows_at_same_cost(own) for own in rows if is_all_fused}
+    return mixers, Choices(rows, find_best, attention_blocks, {own: wider[own] for own in wider if wider[own] in rows})
 
 
 def _choose_mixers(parts: Parts, verdicts: Verdicts) -> tuple[Mixers, int | None]:

@@ -174,6 +174,11 @@ def fused(projection: Projection, chosen_rows: frozenset[int]) -> Projection:
     return projection.map(lambda own: FusedProduct(own, chosen_rows) if supports(own) else own)
 
 
+def rows_at_same_cost(num_rows: int) -> int:
+    """A launch works on whole tiles of rows."""
+    return 1 if num_rows == 1 else max(power_of_two(num_rows), 8) if num_rows <= 32 else ceil_div(num_rows, 32) * 32
+
+
 def _layout(height: int, num_rows: int) -> _Layout:
     """More tiles read the rows less often, but a short matrix then leaves cores idle.
 

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kapitsad.kernels.fused.kernel import power_of_two
+from kapitsad.kernels.fused.kernel import power_of_four
 from kapitsad.kernels.plan import MAX_TREE_ROWS, Ints
 
 NO_WINDOW = 1 << 30
 _HEADER_WORDS = 16
 _SEGMENT_WORDS = _HEADER_WORDS + 3 * MAX_TREE_ROWS
-_MIN_WORDS = 1024
+_MIN_PAGES = 1024
 
 # Every kernel that reads a plan starts with this. block_z is the segment.
 SOURCE = f"""
@@ -44,13 +44,13 @@ class KernelSegment(NamedTuple):
 
 def num_slots(segments: Sequence[KernelSegment]) -> int:
     """Empty segments follow the real ones, so that few sizes of pass are compiled."""
-    return power_of_two(len(segments))
+    return power_of_four(len(segments))
 
 
 def plan_words(segments: Sequence[KernelSegment], num_rows: int, num_splits: int, window: int = NO_WINDOW) -> Ints:
     """The last segment also answers for any padding, up to `num_rows`."""
     table_at = num_slots(segments) * _SEGMENT_WORDS
-    words = np.zeros(power_of_two(max(table_at + sum(len(own.pages) for own in segments), _MIN_WORDS)), np.int32)
+    words = np.zeros(table_at + power_of_four(max(sum(len(own.pages) for own in segments), _MIN_PAGES)), np.int32)
     unsigned, end_row = words.view(np.uint32), segments[-1].first_row + segments[-1].num_rows
     for index, own in enumerate(segments):
         at = index * _SEGMENT_WORDS

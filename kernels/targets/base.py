@@ -1,7 +1,7 @@
 """The interface of a target: one pass over the stacked rows of several sequences."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import mlx.core as mx
@@ -53,6 +53,8 @@ class Choices:
     shortlist: Callable[[mx.array, int], Shortlist] = shortlist
     attention_blocks: int | None = None
     """How many blocks fill this GPU, if the attention kernel is in use."""
+    free_widths: Mapping[int, int] = field(default_factory=dict)
+    """For some numbers of rows, a wider pass that costs the same."""
 
 
 class Target(Protocol):

@@ -226,7 +226,8 @@ def test_a_drafter_is_quantized_when_its_target_is(tmp_path, target):
 
 
 def test_quantizing_never_holds_the_whole_of_the_original(tmp_path, target, monkeypatch):
-    monkeypatch.setattr("kapitsad.kernels.drafters.load._try_out", lambda *_: None)  # a GPU's scratch would outweigh it
+    for trial in ("_try_out", "choose_attending"):  # a GPU's scratch would outweigh it
+        monkeypatch.setattr(f"kapitsad.kernels.drafters.load.{trial}", lambda *_: None)
     folder = save_drafter(
         tmp_path, tiny_config("dflash", num_hidden_layers=8, intermediate_size=2048, layer_types=None)
     )

@@ -1,6 +1,7 @@
 """How many operations a cycle gives the device on the fused path. No kernel is run, so this needs no GPU."""
 
 import io
+import itertools
 import re
 from collections import Counter
 
@@ -89,3 +90,14 @@ def test_a_cycle_of_16_members_takes_within_a_quarter_of_the_operations_of_one(
 
     for alone, together in zip(count(1), count(16), strict=True):
         assert together <= 1.25 * alone
+
+
+def test_batches_of_every_size_and_width_compile_few_shapes_of_pass(tmp_path, operations):
+    with every_kernel():
+        target = load_target(save_tiny(tmp_path, "llama", bits=4), TargetOptions("bfloat16"))
+    runner, picker = Runner(target), p.Picker(p.Sampling(), 0, 1)
+    p.verify(runner, p.Plan([p.Open(member) for member in range(16)]))
+    for count, rows in itertools.product(range(1, 17), (1, 2, 3, 5, 8)):
+        segments = [p.Segment(member, [5] * rows, range(-1, rows - 1), (), picker) for member in range(count)]
+        assert [len(own.tokens) for own in p.verify(runner, p.Plan((), segments)).picks] == [rows] * count
+    assert len(target._traces._compiled) <= 16
