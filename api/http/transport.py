@@ -2,10 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 import structlog
+from sse_starlette.sse import AppStatus, EventSourceResponse
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -19,11 +20,9 @@ from kapitsad.api.reply.pieces import Piece
 
 log = structlog.get_logger()
 Result = TypeVar("Result")
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-store"),
-    (b"x-accel-buffering", b"no"),  # nginx would otherwise hold events back
-]
+
+# By default sse-starlette cuts every stream at SIGTERM. The engine's drain lets them finish, and ends the rest.
+AppStatus.enable_automatic_graceful_drain = False
 
 
 def as_api_error(error: Exception) -> ApiError:
@@ -85,30 +84,33 @@ async def whole_reply(request: Request, generation: Generation, writer: Writer) 
     return await json_response(writer.body())
 
 
-class StreamedReply(Response):
-    """Server-sent events.
+class StreamedReply(EventSourceResponse):
+    """The way of a token to the socket holds the interpreter's lock, which the model's thread needs too.
 
-    The way of a token to the socket holds the interpreter's lock, which the model's thread needs too. So it is one
-    task with no queue or timer in it: keep-alives come from a task of their own, which seldom wakes.
+    So there is no timer on it: the connection times a stalled reader, and keep-alives have a task of their own.
+    They go through the writer, which may have to number them among its other events.
     """
 
     def __init__(self, generation: Generation, writer: Writer, config: ApiConfig) -> None:
+        super().__init__(self._chunks(), ping=0)
         self._generation = generation
         self._writer = writer
         self._keep_alive_s = config.keep_alive_s
         self._sent_s = time.monotonic()
         self._num_sending = 0
+        self._unsent: asyncio.Queue[bytes | None] = asyncio.Queue(1)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._send = send
+        streaming = asyncio.create_task(self._stream())
         try:
-            await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
-            await while_connected(receive, self._stream())
-            await send({"type": "http.response.body"})
-        except ClientDisconnect:
-            pass
+            await super().__call__(scope, receive, send)
         finally:
+            streaming.cancel()
             self._generation.close()
+
+    async def _chunks(self) -> AsyncIterator[bytes]:
+        while chunk := await self._unsent.get():
+            yield chunk
 
     async def _stream(self) -> None:
         writer, keeping_alive = self._writer, asyncio.create_task(self._keep_alive())
@@ -122,6 +124,7 @@ class StreamedReply(Response):
         finally:
             keeping_alive.cancel()
         await self._write(last)
+        await self._unsent.put(None)
 
     def _deliver(self, index: int, pieces: Sequence[Piece]) -> Awaitable[None]:
         return self._write([event for piece in pieces for event in self._writer.write(index, piece)])
@@ -130,7 +133,7 @@ class StreamedReply(Response):
         """Waits while the client is behind, which the engine's own bounded stream then feels."""
         if text := "".join(events):
             self._num_sending += 1
-            await self._send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+            await self._unsent.put(text.encode())
             self._num_sending -= 1
             self._sent_s = time.monotonic()
 
