@@ -172,13 +172,13 @@ class Pipeline:
 
         is_followed, count = bool(self._flights), len(step.members)
         outcome = self._unreported = CycleOutcome(step, result.picks, timing, self._rng, is_committed=is_followed)
-        self._spare_tokens -= outcome.num_tokens
+        self._spare_tokens -= sum(outcome.member_tokens)
         if step.has_looked:
             # Only a cycle with drafted rows shows that such cycles work.
             self._failed_looks = 0 if max(step.allocation.member_rows) > 1 else self._failed_looks - 1
         if not step.may_overlap:
             outcome.predicted_verify_ms = budget.costs[count].pass_ms(step.allocation.width)
-            budget.observe_pass(step.allocation, timing, outcome.num_tokens, step.has_looked)
+            budget.observe_pass(step.allocation, timing, outcome.member_tokens, step.has_looked)
         else:
             is_typical = (flight.is_ahead and is_followed) or not self._can_run_ahead(step.members)
             outcome.predicted_verify_ms = budget.costs[count].plain_cycle_ms() if is_typical else None

@@ -1,5 +1,6 @@
 """KfBudget: whether a cycle looks for drafts, whether the drafter runs, how many rows are verified, and whose."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -140,12 +141,17 @@ class KfBudget:
                 return Allocation([1] * members, probe, members, cost_ms[probe], regret_ms)
         return Allocation([1] * members, width, members, cost_ms[width])
 
-    def expected_gain(self, allocation: Allocation) -> float:
-        """In plain steps."""
-        members = len(allocation.member_rows)
-        return allocation.expected_tokens / members - allocation.cost_ms / self.plain_ms(members)
+    def gain(self, member_tokens: Sequence[float], cycle_ms: float) -> float:
+        """Of a cycle without a drafter, in plain steps.
 
-    def observe_pass(self, allocation: Allocation, timing: Timing, tokens: int, has_looked: bool = True) -> None:
+        One member's long copy does nothing for the others, whom the cycle slows. So their geometric mean counts.
+        """
+        members = len(member_tokens)
+        return math.exp(sum(map(math.log, member_tokens)) / members) - cycle_ms / self.plain_ms(members)
+
+    def observe_pass(
+        self, allocation: Allocation, timing: Timing, member_tokens: Sequence[float], has_looked: bool = True
+    ) -> None:
         """For a cycle whose pass ran by itself."""
         members, width = len(allocation.member_rows), allocation.width
         table = self.costs[members]
@@ -159,8 +165,8 @@ class KfBudget:
         if has_looked:
             row_ms = min(timing.idle_ms, verify_ms) / (_MEMBER_ROWS * members + width)
             self._host_row_ms += (row_ms - self._host_row_ms) / 16
-            self._observe_look(allocation, cycle_ms, tokens, has_drafted=timing.draft_ms > 0)
-        self._observe_time(members, tokens, cycle_ms)
+            self._observe_look(allocation, cycle_ms, member_tokens, has_drafted=timing.draft_ms > 0)
+        self._observe_time(members, sum(member_tokens), cycle_ms)
 
     def observe_plain(self, members: int, cycle_ms: float, is_typical: bool) -> None:
         """For a plain step. The first and last of those that run ahead are not typical."""
@@ -182,7 +188,9 @@ class KfBudget:
         self._drafter_rates[members].add(accepted_rows, spent_ms)
         self._drafter_credit_ms = max(self._drafter_credit_ms - spent_ms, -spent_ms)
 
-    def _observe_look(self, allocation: Allocation, cycle_ms: float, tokens: int, has_drafted: bool) -> None:
+    def _observe_look(
+        self, allocation: Allocation, cycle_ms: float, member_tokens: Sequence[float], has_drafted: bool
+    ) -> None:
         members = len(allocation.member_rows)
         table, plain_ms = self.costs[members], self.plain_ms(members)
         self._looks_since_plain += 1
@@ -191,15 +199,19 @@ class KfBudget:
             self._looks_since_plain = 0
         if (pass_ms := table.pass_ms(allocation.width)) is None:
             cycle_ms = min(cycle_ms, 2 * plain_ms)  # it may have compiled
-        # What a drafter's tokens gain is noisy, so they are counted part of the way towards what was expected.
-        luck = min(max((tokens - allocation.expected_tokens) / members / 2, -0.5), 0.5) if has_drafted else 0.0
-        gain = tokens / members - luck - cycle_ms / plain_ms
+        if has_drafted:
+            # A drafter's luck is noisy, so its tokens are counted part of the way towards those expected.
+            tokens = sum(member_tokens) / members
+            luck = min(max((tokens - allocation.expected_tokens / members) / 2, -0.5), 0.5)
+            gain = tokens - luck - cycle_ms / plain_ms
+        else:
+            gain = self.gain(member_tokens, cycle_ms)
         self.payoff.observe_look(gain)
         if table.plain_cycle_ms() is not None:
             lone_step_ms = table.pass_ms(members) or pass_ms or plain_ms
             self.payoff.settle(gain, has_drafted, restart_steps=min(max(lone_step_ms / plain_ms - 1, 0.0), 1.0))
 
-    def _observe_time(self, members: int, tokens: int, cycle_ms: float) -> None:
+    def _observe_time(self, members: int, tokens: float, cycle_ms: float) -> None:
         self._rates[members].add(tokens, cycle_ms)
         self._cycles_since_probe += 1
         self._cost_credit_ms += PROBE_SHARE * cycle_ms

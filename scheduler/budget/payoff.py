@@ -32,7 +32,7 @@ class Payoff:
 
     @property
     def should_peek(self) -> bool:
-        return self._peek_credit >= 0 and not self.should_look
+        return self._peek_credit >= 0 and not self._is_invited
 
     @property
     def can_afford_a_probe(self) -> bool:
@@ -41,7 +41,7 @@ class Payoff:
 
     @property
     def is_clear(self) -> bool:
-        return self._recent_gain > _CLEAR_GAIN
+        return self._recent_gain > _CLEAR_GAIN or self._is_invited
 
     def observe_time(self, steps: float) -> None:
         """For every cycle."""
@@ -61,5 +61,9 @@ class Payoff:
         self._credit = min(max(credit, -_MAX_DEBT), most)
 
     def observe_peek(self, expected_gain: float, spent_steps: float) -> None:
-        self._peek_credit -= min(spent_steps, 0.25)  # a longer one was interrupted, or indexed a long text
         self._is_invited = expected_gain > _CLEAR_GAIN - min(self._credit, 0.0) / 3
+        spent_steps = min(spent_steps, 0.25)  # a longer one was interrupted, or indexed a long text
+        if self._is_invited:
+            self._credit -= spent_steps
+        else:
+            self._peek_credit -= spent_steps

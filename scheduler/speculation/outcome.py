@@ -31,7 +31,7 @@ class CycleOutcome:
         """Accepts rows, and applies them to their sequences. The device waits for this."""
         self._step, self._timing = step, timing
         self._members: list[_Member] = []
-        self.num_tokens = 0
+        self.member_tokens: list[int] = []
         self.predicted_verify_ms: float | None = None
         for seq, proposal, picks in zip(step.members, step.proposals, all_picks, strict=True):
             assert picks is not None
@@ -40,7 +40,7 @@ class CycleOutcome:
             path = [0] if seq.id in step.unmasked else acceptance.accept(proposal, picks, rng)
             emission = seq.apply_cycle(proposal.tokens, path, picks, is_committed)
             self._members.append(_Member(seq, proposal, picks, path, emission))
-            self.num_tokens += len(path)
+            self.member_tokens.append(len(path))
 
     def review(self, budget: KfBudget) -> tuple[list[Emission], CycleReport | None]:
         """Teach the calibration and the sources, and say what happened. No later cycle may have been applied."""
@@ -70,7 +70,7 @@ class CycleOutcome:
             budget.observe_drafter(step.allocation, step.draft_ms, drafter_rows, drafter_accepted)
         mode: Mode = "plain" if max(member_rows) == 1 else "tree" if step.branches else "chain"
         report = CycleReport(
-            mode, member_rows, expected_tokens, self.num_tokens, timing, self.predicted_verify_ms, records
+            mode, member_rows, expected_tokens, sum(self.member_tokens), timing, self.predicted_verify_ms, records
         )
         return [member.emission for member in self._members], report
 

@@ -17,6 +17,8 @@ from kapitsad.scheduler.speculation.noise import Noise
 from kapitsad.scheduler.speculation.sources import Drafted, Echo, Forced, Source
 
 _LONE_ROW = (p.NO_PARENT,)
+_PEEKED_ROWS = 8
+"""These are enough to tell a copy from a coincidence."""
 _COMPARED_ROWS = 16
 """Chains from different sources are compared over this many rows."""
 
@@ -123,6 +125,8 @@ class Speculator:
         """
         count = len(step.members)
         trees = {seq: self._tree(seq, count, None) for seq in step.members if seq.sources.is_promising(seq.tokens)}
+        for tree in trees.values():
+            tree.rules.max_rows = min(tree.rules.max_rows, _PEEKED_ROWS)
         if not trees:
             return 0.0
         # The step in flight writes each tree's first token, so the next cycle can gain only the later ones.
@@ -131,7 +135,11 @@ class Speculator:
         step.proposals = [
             acceptance.fixed(trees[seq], 1) if seq in trees else acceptance.plain(seq.anchor) for seq in step.members
         ]
-        return self._budget.expected_gain(allocation)
+        member_tokens = [
+            1 + sum(node.path_prob for node in trees[seq].nodes[2 : rows + 1]) if seq in trees else 1
+            for seq, rows in zip(step.members, allocation.member_rows, strict=True)
+        ]
+        return self._budget.gain(member_tokens, allocation.cost_ms)
 
     def _branches(self, num_members: int) -> bool:
         return self._trees if num_members == 1 else self._batch_trees

@@ -96,7 +96,7 @@ async def measure(members, context_tokens, temperature, **config):
 
 async def main():
     gc.freeze()
-    print("Milliseconds of a cycle: from picks to the next launch, and while the pass runs")
+    print("Milliseconds from picks to the next launch, + while the pass runs; at 2,000 tokens, then at 100,000")
     for name, members, temperature, config in [
         ("plain", 1, 0.6, {"speculation": "off"}),
         ("plain", 16, 0.6, {"speculation": "off"}),

@@ -43,7 +43,7 @@ def simulate(budget, cost_ms, probs, cycles, members=1, seed=0):
         allocation = budget.allocate([probs] * members, 128)
         gained = sum(1 + sum(probs[: rows - 1]) for rows in allocation.member_rows)
         seen_ms = cost_ms(allocation.width) * rng.gauss(1, 0.03) * (5 if rng.random() < 0.02 else 1)
-        budget.observe_pass(allocation, timing(seen_ms), gained)
+        budget.observe_pass(allocation, timing(seen_ms), [gained / members] * members)
         tokens, elapsed_ms = tokens + gained, elapsed_ms + cost_ms(allocation.width)
         widths.append(allocation.width)
     return tokens / elapsed_ms, widths
@@ -60,7 +60,7 @@ def test_the_rate_takes_over_from_the_ratio_after_sixteen_cycles():
     widths = []
     for _ in range(17):
         allocation = budget.allocate([[0.5, 0.5, 0.5, 0.075, 0.075, 0.075, 0.075]], 32, may_probe=False)
-        budget.observe_pass(allocation, timing(6.0), tokens=0.3)  # so slow that time is worth little
+        budget.observe_pass(allocation, timing(6.0), [0.3])  # so slow that time is worth little
         widths.append(allocation.width)
     assert widths == [4] * 16 + [8]
 
@@ -112,7 +112,7 @@ def test_a_drafter_that_does_not_pay_rests_and_comes_back_when_it_does():
         drafts = budget.should_draft(1)
         accepted = 3 if drafts and cycle >= 2000 else 0
         allocation = budget.allocate([[0.9] * accepted], 32)
-        budget.observe_pass(allocation, timing(10.0, 4.0 * drafts), 1 + accepted)
+        budget.observe_pass(allocation, timing(10.0, 4.0 * drafts), [1 + accepted])
         if drafts:
             budget.observe_drafter(allocation, 4.0, accepted, accepted)
         ran.append(drafts)

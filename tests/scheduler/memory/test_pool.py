@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-from dataclasses import replace
 
 import pytest
 
@@ -148,13 +147,14 @@ async def test_under_pressure_it_evicts_then_preempts_and_replies_are_unchanged(
 
 async def test_a_preempted_request_goes_ahead_of_those_that_came_after_it(load, monkeypatch):
     monkeypatch.setattr("kapitsad.scheduler.memory.pool._HEADROOM_TOKENS", 0)
-    requests = [replace(request(text(n, 40), 100), id=str(n)) for n in range(3)]
+    requests = [request(text(n, 40), 100) for n in range(3)]
     async with running(load, memory_limit_bytes=limit_for(load, sequences=2, tokens=50), max_batch=2) as engine:
         engine.runner.cost_ms = lambda rows: 0.1
         replies = [engine.submit(one) for one in requests]
         await asyncio.gather(*map(read, replies))
     assert replies[1].stats.preemptions > 0
-    assert [request_id for request_id, _ in engine.log.ended] == ["0", "1", "2"]
+    opened = [c.seq_id for plan in engine.runner.plans for c in plan.commands if isinstance(c, p.Open)]
+    assert opened[:4] == [0, 1, 1, 2]
 
 
 async def test_a_state_that_gave_scores_that_are_not_finite_is_not_reused(load):
