@@ -8,6 +8,7 @@ from kapitsad.api.errors import ApiError
 from kapitsad.api.fields import Json
 from kapitsad.api.grammar import keywords
 from kapitsad.api.grammar.fitting import Fitted, Fitter, Wanted, uncompilable
+from kapitsad.api.grammar.forcing import MAX_FORCED_CHARS, NO_FORCING
 from kapitsad.api.grammar.lark import ReplyGrammar, alone, json_rule, quoted
 from kapitsad.api.grammar.matcher import GrammarCompiler, GrammarConstraint, GrammarError
 from kapitsad.api.grammar.references import Located, References
@@ -94,6 +95,8 @@ class Grammars:
                 lark = lark if _LARK_START.search(lark) else self._trials.lark_of(lark, check)
             except GrammarError as error:
                 raise uncompilable(answer.path, str(error)) from None
+        if answer.notation != "choice" or len(lark) > MAX_FORCED_CHARS:
+            lark = f"{lark}\n{NO_FORCING}"  # there is no telling how much a client's own grammar dictates
         if fault := fitter.fault_of(alone(lark)):
             raise uncompilable(answer.path, fault)
         return lark

@@ -8,6 +8,7 @@ from kapitsad.api.fields import Json
 from kapitsad.api.formats.calls import FUNCTION_END, FUNCTION_START, PARAMETER_END, PARAMETER_START
 from kapitsad.api.formats.parameters import Parameter, properties, required
 from kapitsad.api.grammar.definitions import standalone
+from kapitsad.api.grammar.forcing import NO_FORCING, may_force_too_much
 from kapitsad.api.prompt.conversation import Tool
 from kapitsad.api.prompt.vocabulary import Vocabulary
 from kapitsad.api.reply.parser import ReplyForm
@@ -25,7 +26,9 @@ def quoted(text: str) -> str:
 
 
 def json_rule(schema: Json) -> str:
-    return "%json " + json.dumps({**schema, "x-guidance": _SPACING})
+    """The body of a rule, to the end of its line."""
+    rule = "%json " + json.dumps({**schema, "x-guidance": _SPACING})
+    return f"{rule}\n{NO_FORCING}" if may_force_too_much(schema) else rule
 
 
 def alone(lark: str) -> str:
@@ -62,6 +65,8 @@ class ReplyGrammar:
             return TOO_LONG
         top = f"start: {self._reasoning()} ({' | '.join(answers)})"
         lark = "\n".join([top, *(f"{name}: {body}" for body, name in self._rules.items())])
+        if any(tool.strict and may_force_too_much(tool.parameters) for tool in form.tools):
+            lark += f"\n{NO_FORCING}"  # XML writes names and plain strings outside any rule for JSON
         return json.dumps({"grammars": [{"lark_grammar": lark}, *others]})
 
     def _rule(self, body: str, prefix: str = "rule", attributes: str = "") -> str:

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kapitsad.api.errors import ApiError
-from kapitsad.api.prompt.answers import AnswerSchema
+from kapitsad.api.prompt.answers import AnswerGrammar, AnswerSchema
 from kapitsad.api.prompt.conversation import Tool, ToolChoice
 from kapitsad.api.remarks import Remarks
 from kapitsad.api.reply.pieces import Arguments, Text
@@ -112,6 +112,27 @@ def test_references_with_siblings_do_not_multiply(xml_model, beside):
     job = plan(xml_model, "answer", {"$ref": "#/$defs/l0", "$defs": levels}, strict=True)
     assert accepts(xml_model, job, '{"p0": ' * 9 + "true" + "}" * 9)
     assert not accepts(xml_model, job, '{"p0": ' * 9 + "1" + "}" * 9)
+
+
+@as_answer_and_as_call
+@pytest.mark.parametrize("kind", ["levels", "items", "pattern"])
+def test_a_long_dictated_text_is_enforced_without_being_worked_out_ahead(json_model, use, kind):
+    levels = {f"l{n}": record(**{p: {"$ref": f"#/$defs/l{n + 1}"} for p in "abcdef"}) for n in range(5)}
+    inner, start = {
+        "levels": ({"$ref": "#/$defs/l0"}, '{"a": {"a"'),
+        "items": ({"type": "array", "items": {"type": "null"}, "minItems": 9000}, "[null, nu"),
+        "pattern": ({**TEXT, "pattern": "^(a{200}){200}$"}, '"aaa'),
+    }[kind]
+    schema = record(a=BOOLEAN, b=inner) | {"$defs": levels | {"l5": record()}}
+    constraint = plan(json_model, use, schema, strict=True).requests[0].constraint
+    head = '<tool_call>\n{"name": "t", "arguments": ' if use == "call" else ""
+    constraint.advance(json_model.vocabulary.encode(f'{head}{{"a": true, "b": {start}', 999).ids)
+    assert constraint.forced_tokens() == [] and not constraint.allows(json_model.vocabulary.encode("}", 9).ids)
+
+
+def test_a_clients_own_grammar_is_not_worked_out_ahead(xml_model):
+    job = job_for(xml_model, answer=AnswerGrammar("regex", ["(a{999}){999}"], "regex"))
+    assert job.requests[0].constraint.forced_tokens() == []
 
 
 def test_a_json_value_in_an_xml_call_may_hold_the_calls_own_tags(xml_model):
