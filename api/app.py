@@ -108,7 +108,7 @@ class _Endpoints:
         writer = await self._prepare(request, accept)
         if not isinstance(writer, Writer):
             return JSONResponse(writer)
-        generation = Generation(self._generator, writer.job, self._model.vocabulary)
+        generation = Generation(self._generator, writer.job, self._model)
         if writer.job.options.stream:
             return StreamedReply(generation, writer, self._config)
         return await whole_reply(request, generation, writer)

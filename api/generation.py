@@ -1,15 +1,28 @@
 """Run a job on the engine, and read its replies as pieces."""
 
 import asyncio
+import itertools
 import time
 from collections.abc import Awaitable, Callable, Sequence
 
 from kapitsad.api.errors import ApiError
 from kapitsad.api.job import Job
-from kapitsad.api.prompt.vocabulary import Detokenizer, Vocabulary
+from kapitsad.api.model import ServedModel
+from kapitsad.api.prompt.vocabulary import Detokenizer
 from kapitsad.api.reply.parser import ReplyParser
 from kapitsad.api.reply.pieces import Content, End, Piece, Scores, coalesce
-from kapitsad.scheduler.request import Failed, Finished, Generator, Overloaded, Reply, Tokens, Unavailable
+from kapitsad.scheduler.request import (
+    Failed,
+    Finished,
+    Generator,
+    Logprob,
+    Overloaded,
+    PromptScores,
+    Reply,
+    Request,
+    Tokens,
+    Unavailable,
+)
 
 Deliver = Callable[[int, Sequence[Piece]], Awaitable[None]]
 """Takes a choice's index and its next pieces. No more of that choice is read until it returns."""
@@ -26,10 +39,13 @@ def unavailable(status: str) -> ApiError:
 class _Choice:
     """Reads one reply a token at a time, so that where it stops does not depend on how many tokens a cycle wrote."""
 
-    def __init__(self, job: Job, reply: Reply, vocabulary: Vocabulary) -> None:
+    def __init__(self, job: Job, request: Request, reply: Reply, model: ServedModel) -> None:
         self.reply = reply
         self._budget_ms = job.options.line_budget_ms
-        self._detokenizer = Detokenizer(vocabulary, starts_text=job.starts_text, hidden=job.hidden_tokens)
+        # A stop token is not text, even when the reply goes on past it or its log-probability is reported.
+        hidden = model.stop_tokens | request.stop_tokens
+        self._detokenizer = Detokenizer(model.vocabulary, starts_text=job.starts_text, hidden=hidden)
+        self._unscored = itertools.islice(request.prompt, 1, None)
         self._parser = ReplyParser(job.form, job.options.stops)
         self._min_tokens = job.options.min_tokens
         self._tokens = 0
@@ -60,6 +76,12 @@ class _Choice:
             pieces += self.finish(Finished("stop" if parser.stopped else "length"), self._tokens)
         return pieces
 
+    def read_prompt(self, event: PromptScores) -> list[Piece]:
+        scores = event.scores
+        rows = zip(scores.logprobs.tolist(), scores.top_tokens.tolist(), scores.top_logprobs.tolist(), strict=True)
+        logprobs = (Logprob(own, list(zip(tokens, values, strict=True))) for own, tokens, values in rows)
+        return [Scores([(next(self._unscored), logprob) for logprob in logprobs])]
+
     def finish(self, event: Finished, completion_tokens: int) -> list[Piece]:
         parser, stats = self._parser, self.reply.stats
         content = coalesce(parser.feed("", last=True, cut=event.reason == "length"))
@@ -86,12 +108,12 @@ class _Choice:
 class Generation:
     """Submits every choice or none. The owner must close it."""
 
-    def __init__(self, generator: Generator, job: Job, vocabulary: Vocabulary) -> None:
+    def __init__(self, generator: Generator, job: Job, model: ServedModel) -> None:
         self._generator = generator
         self._choices: list[_Choice] = []
         try:
             for request in job.requests:
-                self._choices.append(_Choice(job, generator.submit(request), vocabulary))
+                self._choices.append(_Choice(job, request, generator.submit(request), model))
         except Exception as error:
             self.close()
             if isinstance(error, Overloaded | Unavailable):
@@ -117,6 +139,9 @@ class Generation:
             async for event in choice.reply:
                 if isinstance(event, Tokens):
                     pieces = choice.read(event)
+                elif isinstance(event, PromptScores):
+                    await asyncio.sleep(0)  # each is long, so a backlog of them must not hold the loop
+                    pieces = choice.read_prompt(event)
                 elif isinstance(event, Failed):
                     # A reply that a drain or a dead engine cut off may succeed on a retry, which a 503 invites.
                     status = 500 if self._generator.status == "ready" else 503

@@ -37,8 +37,6 @@ class Job:
     form: ReplyForm = field(default_factory=ReplyForm)
     starts_text: bool = False
     """The reply is a text of its own, and does not continue the prompt's."""
-    hidden_tokens: frozenset[int] = frozenset()
-    """Those that are counted but are not text: the model's stop tokens, when it is to write past them."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +87,7 @@ class Planner:
                 prompt = Prompt(tokens, [context_end] if context_end > 1 else [])
                 stop_tokens |= fim.stop_tokens
             requests += self._requests(job_id, len(requests), prompt, options, stop_tokens, constraint)
-        return Job(job_id, requests, options, hidden_tokens=self.model.stop_tokens)
+        return Job(job_id, requests, options)
 
     # Chat
 
@@ -132,7 +130,7 @@ class Planner:
             options = replace(options, sampling=replace(options.sampling, logit_bias=logit_bias))
         job_id = new_id(id_prefix)
         requests = self._requests(job_id, 0, prompt, options, self.model.stop_tokens, constraint)
-        return Job(job_id, requests, options, form, not prompt.continues, self.model.stop_tokens)
+        return Job(job_id, requests, options, form, starts_text=not prompt.continues)
 
     def _constrain(
         self, form: ReplyForm, answer: Answer | None, must_call: bool, choices: int
@@ -170,6 +168,7 @@ class Planner:
                 constraint=constraint.copy() if constraint and index else constraint,
                 boundaries=prompt.boundaries,
                 trace=options.trace,
+                scores_prompt=options.scores_prompt,
                 min_tokens=options.min_tokens,
                 prediction=options.prediction,
             )

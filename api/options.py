@@ -32,6 +32,7 @@ class Options:
     stop_tokens: frozenset[int] = frozenset()
     """Besides the model's own."""
     ignores_eos: bool = False
+    scores_prompt: bool = False
     min_tokens: int = 0
     prediction: Sequence[int] = ()
 

@@ -215,6 +215,24 @@ class Picker:
 
 
 @dataclass(frozen=True)
+class Scoring:
+    """Asks how likely the model finds the tokens that are known to follow a prefill segment's rows."""
+
+    next_tokens: Sequence[int]
+    """One for each row, from the first. A prompt's last row has none."""
+    num_top: int
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Under the unmodified model. Every array has a line for each scored token."""
+
+    logprobs: Floats
+    top_tokens: Ints
+    top_logprobs: Floats
+
+
+@dataclass(frozen=True)
 class Segment:
     """One sequence's rows. Parents precede their children."""
 
@@ -226,6 +244,7 @@ class Segment:
     picker: Picker | None = None
     is_prefill: bool = False
     """A chain that becomes history at once. Only its last row is picked after, and only if there is a picker."""
+    scoring: Scoring | None = None
 
 
 @dataclass(frozen=True)
@@ -261,6 +280,8 @@ class Result:
     elapsed_ms: float
     """From the pass's launch, or the end of the pass that it followed, until its picks were read."""
     exports: Mapping[int, HostArrays] = field(default_factory=dict)
+    scores: Mapping[int, Scores] = field(default_factory=dict)
+    """By sequence id, for the segments that asked."""
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from kapitsad.kernels.drafters.guard import GuardedDrafter
 from kapitsad.kernels.layers.tree import tree_of
 from kapitsad.kernels.sampling.picks import PendingPicks
 from kapitsad.kernels.sampling.rows import PickedRows
+from kapitsad.kernels.sampling.scores import read_scores, score
 from kapitsad.kernels.sequence import DeviceSequence
 from kapitsad.kernels.targets.base import Rows, Target
 from kapitsad.kernels.transfer import upload
@@ -32,6 +33,7 @@ class Flight:
     picks: PendingPicks | None = None
     """None while masks are awaited."""
     successor: "Flight | None" = None
+    scores: dict[int, list[mx.array]] = field(default_factory=dict)
 
 
 class Runner:
@@ -101,7 +103,8 @@ class Runner:
             if flight.picks.was_redone:  # its rows are uncommitted, so running it again drops them
                 tokens = [int(own.tokens[0]) for own in picks.values()]
                 self._start(_padded(tokens, self._width(successor.plan)), successor)
-        return p.Result([picks.get(s.seq_id) for s in segments], _ms_since(flight.started_s), flight.exports)
+        scores = {seq_id: read_scores(arrays) for seq_id, arrays in flight.scores.items()}
+        return p.Result([picks.get(s.seq_id) for s in segments], _ms_since(flight.started_s), flight.exports, scores)
 
     def _width(self, plan: p.Plan) -> int:
         """Rows that cost nothing are added too, since each new width of pass takes a few steps' time to compile."""
@@ -113,7 +116,7 @@ class Runner:
         segments = flight.plan.segments
         sequences = [self._sequences[segment.seq_id] for segment in segments]
         all_rows = [
-            Rows(sequence.target, s.parents, _num_picked_rows(s), s.is_prefill)
+            Rows(sequence.target, s.parents, _num_logit_rows(s), s.is_prefill)
             for sequence, s in zip(sequences, segments, strict=True)
         ]
         output = self._target.forward(tokens, all_rows, self._drafter.taps if self._drafter else ())
@@ -133,15 +136,18 @@ class Runner:
                 history = sequence.tokens[:position] if segment.picker.sampling.has_penalties else ()
                 flight.members[segment.seq_id] = PickedRows(tree_of(parents), position, history, segment.picker)
                 picked_rows += rows[-len(parents) :]
-        if output.logits is not None:
+        logits = output.logits
+        if logits is not None and any(segment.scoring for segment in segments):
+            logits = _score_prompts(logits, flight)
+        if logits is not None:
             is_whole = len(picked_rows) == row_end
             row_tokens = tokens[:row_end] if is_whole else tokens[upload(np.array(picked_rows, np.int32))[0]]
             find_best = self._target.choices.shortlist
-            flight.pick = functools.partial(PendingPicks, output.logits, row_tokens, find_best=find_best)
+            flight.pick = functools.partial(PendingPicks, logits, row_tokens, find_best=find_best)
             if not any(member.picker.awaits_masks for member in flight.members.values()):
                 flight.picks = flight.pick(list(flight.members.values()))
         held = {id(array): array for sequence in sequences for array in sequence.arrays()}  # most are shared
-        mx.async_eval(flight.picks.arrays() if flight.picks else output.logits, list(held.values()))
+        mx.async_eval(flight.picks.arrays() if flight.picks else logits, list(held.values()), flight.scores)
 
     def _run(self, commands: Sequence[p.Command]) -> dict[int, p.HostArrays]:
         sequences, exports = self._sequences, {}
@@ -180,6 +186,22 @@ class Runner:
 def _padded(tokens: list[int], width: int) -> mx.array:
     """Repeating a real token wakes few new experts."""
     return upload(np.array(tokens + tokens[:1] * (width - len(tokens)), np.uint32))[0]
+
+
+def _score_prompts(logits: mx.array, flight: Flight) -> mx.array | None:
+    """Start the scoring that segments ask for. Gives the logits of just the rows that are picked after."""
+    picked, end = [], 0
+    for segment in flight.plan.segments:
+        start, end = end, end + _num_logit_rows(segment)
+        if segment.scoring:
+            flight.scores[segment.seq_id] = score(logits[start:end], segment.scoring)
+        if segment.picker:
+            picked.append(logits[end - _num_picked_rows(segment) : end])
+    return mx.concatenate(picked) if picked else None
+
+
+def _num_logit_rows(segment: p.Segment) -> int:
+    return len(segment.tokens) if segment.scoring else _num_picked_rows(segment)
 
 
 def _num_picked_rows(segment: p.Segment) -> int:

@@ -78,8 +78,9 @@ class Pipeline:
                 self._speculator.index([seq])
         finally:
             result = self._runner.collect(handle)
+        scored = [seq.apply_scores(result.scores[seq.id]) for seq, _ in chunks if seq.id in result.scores]
         emissions = [seq.apply_chunk(rows, picks) for (seq, rows), picks in zip(chunks, result.picks, strict=True)]
-        self._publish([emission for emission in emissions if emission], None)
+        self._publish([*scored, *(emission for emission in emissions if emission)], None)
         return result.elapsed_ms
 
     def decode(self, commands: Sequence[p.Command], members: Sequence[Seq], spare_tokens: int, max_ms: float) -> float:

@@ -7,7 +7,7 @@ the streams are owed as much time as it took, so each side keeps about half of i
 from collections import defaultdict
 from collections.abc import Sequence
 
-from kapitsad.kernels.plan import NO_PARENT, Picker, Segment
+from kapitsad.kernels.plan import NO_PARENT, Picker, Scoring, Segment
 from kapitsad.scheduler.memory.ledger import MAX_PASS_ROWS, Ledger
 from kapitsad.scheduler.seq import Seq
 
@@ -22,6 +22,8 @@ _MIN_SLICE_STEPS = 4
 """A slice may always last this many plain steps; a shorter one would be spent on reading the weights."""
 _MIN_ROWS, _MIN_BOUNDED_ROWS = 32, 8
 """The second holds when the user has set a bound."""
+_MAX_SCORED_ROWS = 256
+"""The event loop writes out a slice's log-probabilities without a pause."""
 
 
 class Prefiller:
@@ -46,7 +48,7 @@ class Prefiller:
         if not readers or (self.owed_ms > 0 and not is_urgent):
             return []
         # A row's scratch grows with what its own sequence has read, so each reader has its own idea of a full slice.
-        full = {seq: min(self._rows, self._ledger.max_prefill_rows(seq.num_computed)) for seq in readers}
+        full = {seq: min(self._rows, self._max_rows(seq)) for seq in readers}
         wanted = {seq: (seq.boundaries[0] if seq.boundaries else seq.num_tokens) - seq.num_computed for seq in readers}
         oldest = readers[0]
         shares = {oldest: min(wanted[oldest], max(full[oldest] // 4, 1))}
@@ -59,6 +61,12 @@ class Prefiller:
             has_finisher |= more <= room
             left -= min(more, room) / full[seq]
         return [(seq, rows) for seq, rows in shares.items() if rows]
+
+    def _max_rows(self, seq: Seq) -> int:
+        rows = self._ledger.max_prefill_rows(seq.num_computed)
+        if seq.is_scoring:  # every row then has logits, as in a cycle
+            return max(min(rows, self._ledger.max_decode_rows(seq.num_computed + rows), _MAX_SCORED_ROWS), 1)
+        return rows
 
     def observe_decoding(self, elapsed_ms: float) -> None:
         self.owed_ms = max(self.owed_ms - elapsed_ms, 0.0)
@@ -111,4 +119,9 @@ def segment_of(seq: Seq, rows: int) -> Segment:
     if rows == seq.num_unread and seq.max_tokens:
         masks = seq.grammar.anchor_masks if seq.grammar else None
         picker = Picker(seq.sampling(), seq.noise_seed, seq.num_prompt_tokens, masks=masks)
-    return Segment(seq.id, tokens, range(NO_PARENT, rows - 1), seq.take_pend_path(), picker, is_prefill=True)
+    scoring = None
+    if seq.is_scoring:
+        next_tokens = seq.tokens[seq.num_computed + 1 : seq.num_computed + rows + 1].tolist()
+        scoring = Scoring(next_tokens, seq.request.sampling.logprobs or 0)
+    parents = range(NO_PARENT, rows - 1)
+    return Segment(seq.id, tokens, parents, seq.take_pend_path(), picker, is_prefill=True, scoring=scoring)

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from kapitsad.kernels.plan import Ints, Sampling
+from kapitsad.kernels.plan import Ints, Sampling, Scores
 
 Status = Literal["ready", "draining", "failed"]
 Outcome = Literal["stop", "length", "cancelled", "error"]
@@ -48,6 +48,8 @@ class Request:
     """No stop token is picked until the reply has this many tokens, unless a grammar allows nothing else."""
     prediction: Sequence[int] = ()
     """What the client expects the reply to be, more or less. It is a source of drafts, and never changes the reply."""
+    scores_prompt: bool = False
+    """Give the log-probabilities of the prompt too, which is then read whole, whatever the cache holds."""
 
 
 @dataclass(frozen=True)
@@ -72,11 +74,18 @@ class CycleTrace:
 
 @dataclass(frozen=True)
 class Tokens:
-    """What one cycle wrote. A stop token is counted in the stats but is not among them."""
+    """What one cycle wrote. A stop token is counted in the stats, but is among them only after a scored prompt."""
 
     tokens: Sequence[int]
     logprobs: Sequence[Logprob] | None = None
     trace: CycleTrace | None = None
+
+
+@dataclass(frozen=True)
+class PromptScores:
+    """Of the next tokens of a prompt, starting from its second. They all come before the reply."""
+
+    scores: Scores
 
 
 @dataclass(frozen=True)
@@ -89,7 +98,7 @@ class Failed:
     message: str
 
 
-Event = Tokens | Finished | Failed
+Event = PromptScores | Tokens | Finished | Failed
 
 
 @dataclass

@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from kapitsad.kernels.plan import Ints, Picks, Sampling
-from kapitsad.scheduler.request import Failed, Finished, Logprob
+from kapitsad.kernels.plan import Ints, Picks, Sampling, Scores
+from kapitsad.scheduler.request import Failed, Finished, Logprob, PromptScores
 from kapitsad.scheduler.speculation.grammar import Grammar
 from kapitsad.scheduler.speculation.sources import OwnSources
 from kapitsad.scheduler.stream import Emission, Stream
@@ -30,6 +30,8 @@ class Seq:
         self.has_ended = False
         """The reply has its last token, or its fault. The stream may not have been told yet."""
         self._num_emissions = 0
+        self._num_scored = 0
+        """The rows of its prompt whose next token's score has been sent. A preemption does not take them back."""
 
         self.num_computed = 0
         """Tokens that the device has committed, or will have once it is given `pend_path`."""
@@ -80,6 +82,10 @@ class Seq:
         return self.num_unread == 1 and self.num_written > 0
 
     @property
+    def is_scoring(self) -> bool:
+        return self.request.scores_prompt and self._num_scored < self.num_prompt_tokens - 1
+
+    @property
     def is_loading(self) -> bool:
         return self.disk_load is not None and not self.disk_load.done()
 
@@ -120,6 +126,17 @@ class Seq:
         self.num_computed, self.pend_path, self.checkpoints, self.boundaries = 0, (), [], []
         self.is_paused = False
         self.stream.stats.preemptions += 1
+
+    def apply_scores(self, scores: Scores) -> Emission:
+        """Call it before `apply_chunk`, for the same pass."""
+        new = slice(max(self._num_scored - self.num_computed, 0), None)
+        self._num_scored = max(self._num_scored, self.num_computed + len(scores.logprobs))
+        self._num_emissions += 1
+        if np.isnan(scores.logprobs).any():
+            self.is_sound = False
+            return Emission(self.stream, (), Failed("the model's scores for the prompt are not finite"))
+        unsent = Scores(scores.logprobs[new], scores.top_tokens[new], scores.top_logprobs[new])
+        return Emission(self.stream, (), prompt_scores=PromptScores(unsent))
 
     def apply_chunk(self, rows: int, picks: Picks | None) -> Emission | None:
         """Apply a pass that read this many rows of its prompt."""

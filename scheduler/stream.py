@@ -13,6 +13,7 @@ from kapitsad.scheduler.request import (
     Finished,
     Logprob,
     Outcome,
+    PromptScores,
     Request,
     RequestStats,
     Tokens,
@@ -44,6 +45,7 @@ class Emission:
     logprobs: Sequence[Logprob] | None = None
     cycle: CycleShare | None = None
     trace: CycleTrace | None = None
+    prompt_scores: PromptScores | None = None
 
 
 class Stream:
@@ -87,7 +89,9 @@ class Stream:
             stats.verify_ms += cycle.verify_ms
             stats.accepted_prediction_tokens += cycle.accepted_prediction_tokens
             stats.rejected_prediction_tokens += cycle.rejected_prediction_tokens
-        shown = tokens[:-1] if end and end.reason == "stop" else tokens
+        if emission.prompt_scores:
+            self._events.put_nowait(emission.prompt_scores)
+        shown = tokens[:-1] if end and end.reason == "stop" and not self.request.scores_prompt else tokens
         if shown or emission.trace:
             logprobs = emission.logprobs and emission.logprobs[: len(shown)]
             self._events.put_nowait(Tokens(shown, logprobs, emission.trace))
@@ -112,7 +116,7 @@ class Stream:
                 if self.stalled_at_s is None:
                     self._on_change(self)
             yield event
-            if not isinstance(event, Tokens):
+            if isinstance(event, (Finished, Failed)):
                 return
 
     def _end(self, outcome: Outcome, event: Event) -> None:

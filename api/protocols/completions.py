@@ -1,6 +1,8 @@
 """OpenAI's Completions: raw text, in which control tokens keep their meaning."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from kapitsad.api.config import MAX_CHOICES, MAX_TOP_LOGPROBS
@@ -12,22 +14,25 @@ from kapitsad.api.protocols.choices import ChoicesWriter, finite, wants_usage
 from kapitsad.api.protocols.writer import EventForm, Events, Writer
 from kapitsad.api.reply.pieces import End, Piece, Scores, Text
 from kapitsad.api.reply.scores import Scored, ScoreLog
+from kapitsad.scheduler.request import Logprob
 
 
 def accept(body: Fields, planner: Planner) -> Writer:
     logprobs = body.integer("logprobs", 0, MAX_TOP_LOGPROBS, None)
     options = planner.reader.read(body, "max_tokens", logprobs=logprobs, choices_field="n")
     echo, stream_usage = body.flag("echo", False), wants_usage(body)
-    if echo and logprobs is not None:
-        raise body.bad("echo", "cannot be used with 'logprobs': the prompt's are not computed")
+    options = replace(options, scores_prompt=echo and logprobs is not None)
 
     given = body.require("prompt")
     prompts = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
     if len(prompts) * options.choices > MAX_CHOICES:
         raise body.bad("prompt", f"must ask for at most {MAX_CHOICES} completions, counting 'n' for each prompt")
     answer = read_answer(body, body.child("response_format"))
-    job = planner.raw_job("cmpl-", [_tokens(prompt, body, planner) for prompt in prompts], options, answer)
-    echoes = [_text(prompt, planner.model) if echo else "" for prompt in prompts for _ in range(options.choices)]
+    tokenized = [_tokens(prompt, body, planner) for prompt in prompts]
+    job = planner.raw_job("cmpl-", tokenized, options, answer)
+    # With log-probabilities, the text must be that of the tokens, or the offsets would not point into it.
+    echoed = tokenized if options.scores_prompt else prompts
+    echoes = [text for prompt in echoed for text in [_text(prompt, planner.model) if echo else ""] * options.choices]
     return CompletionsWriter(job, planner.model, echoes, stream_usage=stream_usage)
 
 
@@ -58,6 +63,10 @@ def _text(prompt: str | list[int], model: ServedModel) -> str:
     return b"".join(map(model.vocabulary.token_bytes, prompt)).decode(errors="replace")
 
 
+def _listed(columns: dict[str, Iterator[Any]]) -> Json:
+    return {name: list(column) for name, column in columns.items()}
+
+
 class CompletionsWriter(ChoicesWriter):
     whole_object = chunk_object = "text_completion"
 
@@ -69,7 +78,11 @@ class CompletionsWriter(ChoicesWriter):
         self._offsets = [0] * len(echoes)
 
     def start(self) -> Events:
-        return [self._chunk(index, {"text": echo}) for index, (echo,) in enumerate(self._texts) if echo]
+        for index, (echo,) in enumerate(self._texts):
+            if self.job.options.scores_prompt and self.job.options.stream:
+                yield self._chunk(index, {"text": echo, "logprobs": _listed(self._columns(index, (), is_first=True))})
+            elif echo:
+                yield self._chunk(index, {"text": echo})
 
     def _empty_delta(self) -> Json:
         return {"text": ""}
@@ -80,22 +93,34 @@ class CompletionsWriter(ChoicesWriter):
                 self._texts[index].append(text)
                 yield self._forms[index].fill(text)
             case Scores(tokens) if self.job.options.stream:
-                columns = self._columns(index, tokens)
-                yield self._chunk(index, {"logprobs": {name: list(column) for name, column in columns.items()}})
+                yield self._chunk(index, {"logprobs": _listed(self._columns(index, tokens, is_first=False))})
             case Scores(tokens):
                 self._scores[index].extend(tokens)
             case End(reason):
                 yield self._chunk(index, {"finish_reason": reason})
 
-    def _columns(self, index: int, scored: Iterable[Scored]) -> dict[str, Iterator[Any]]:
-        """Each column goes through `scored` once more."""
-        text = self.model.vocabulary.token_text
+    def _columns(self, index: int, scored: Iterable[Scored], *, is_first: bool) -> dict[str, Iterator[Any]]:
+        """Each column goes through `scored` once more. Nothing comes before a prompt's first token to score it by."""
+        text, request = self.model.vocabulary.token_text, self.job.requests[index]
+        unscored = request.prompt[:1] if is_first and request.scores_prompt else ()
+        nulls = [None] * len(unscored)
+
+        def tokens() -> Iterator[int]:
+            return chain(unscored, (token for token, _ in scored))
+
         return {
-            "tokens": (text(token) for token, _ in scored),
-            "token_logprobs": (finite(score.logprob) for _, score in scored),
-            "top_logprobs": ({text(top): finite(value) for top, value in score.top} for _, score in scored),
-            "text_offset": (self._next_offset(index, token) for token, _ in scored),
+            "tokens": map(text, tokens()),
+            "token_logprobs": chain(nulls, (finite(score.logprob) for _, score in scored)),
+            "top_logprobs": chain(nulls, (self._top(score) for _, score in scored)),
+            "text_offset": (self._next_offset(index, token) for token in tokens()),
         }
+
+    def _top(self, score: Logprob) -> dict[str, float]:
+        """Of tokens that are spelled alike, the likeliest is the one shown."""
+        top: dict[str, float] = {}
+        for token, logprob in score.top:
+            top.setdefault(self.model.vocabulary.token_text(token), finite(logprob))
+        return top
 
     def _next_offset(self, index: int, token: int) -> int:
         offset = self._offsets[index]
@@ -105,5 +130,5 @@ class CompletionsWriter(ChoicesWriter):
 
     def _whole_choice(self, index: int) -> Json:
         scored = self.job.options.sampling.logprobs is not None
-        logprobs = self._columns(index, self._scores[index]) if scored else None
+        logprobs = self._columns(index, self._scores[index], is_first=True) if scored else None
         return {"text": "".join(self._texts[index]), "logprobs": logprobs}

@@ -169,7 +169,8 @@ class Pool:
     def _start(self, seq: Seq) -> bool:
         """False if the sequence had better wait for its prefix."""
         source_id, cached_tokens, checkpoints, shared_tokens = self._best_source(seq)
-        if self._reuses and (self._follow(seq, cached_tokens) or self.await_disk(seq, cached_tokens)):
+        may_reuse = self._reuses and not seq.is_scoring
+        if may_reuse and (self._follow(seq, cached_tokens) or self.await_disk(seq, cached_tokens)):
             return False
         inherited = [at for at in checkpoints if at <= cached_tokens]
         wanted_bytes = self._ledger.live_bytes(seq.num_tokens, len(inherited))
@@ -199,7 +200,7 @@ class Pool:
         """Its id, the tokens that it saves and its checkpoints; then the longest match, resumable or not."""
         best: tuple[int, int, list[int]] = seq.id, 0, []
         longest_tokens = 0
-        if self._reuses:
+        if self._reuses and not seq.is_scoring:
             sources = [(seq_id, p.tokens, list(p.checkpoints or ())) for seq_id, p in self.parked.items()]
             sources += [(s.id, s.tokens[: s.num_computed], s.checkpoints) for s in self.running]
             for source_id, tokens, checkpoints in sources:
