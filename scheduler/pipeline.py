@@ -21,7 +21,7 @@ from kapitsad.scheduler.memory.ledger import Ledger
 from kapitsad.scheduler.prefill import Chunks, segment_of
 from kapitsad.scheduler.report import CycleReport, Timing
 from kapitsad.scheduler.seq import Seq
-from kapitsad.scheduler.speculation import acceptance
+from kapitsad.scheduler.speculation import acceptance, shares
 from kapitsad.scheduler.speculation.grammar import PATIENCE_MS
 from kapitsad.scheduler.speculation.outcome import CycleOutcome
 from kapitsad.scheduler.speculation.speculator import Speculator, Step, awaited_masks
@@ -118,7 +118,7 @@ class Pipeline:
     def _schedule(self, members: Sequence[Seq], commands: Sequence[p.Command] = ()) -> tuple[Step, Sequence[p.Command]]:
         """The next step, and the commands that have yet to go to the device."""
         self._measure_context(members)
-        if not self._speculator.should_look(len(members)):
+        if not self._speculator.should_look(members):
             return self._speculator.plain_step(members, self._max_rows), commands
         self._failed_looks += 1
         drafts = None
@@ -149,7 +149,7 @@ class Pipeline:
     def _schedule_ahead(self, step: Step) -> Step | None:
         """The plain step to launch before this one's picks are read, if there is to be one."""
         members = step.members
-        if not step.may_overlap or self._speculator.should_look(len(members)):
+        if not step.may_overlap or self._speculator.should_look(members):
             return None
         if not self._can_run_ahead(members) or not self._is_steady(members, 2):
             return None
@@ -177,6 +177,10 @@ class Pipeline:
         if step.has_looked:
             # Only a cycle with drafted rows shows that such cycles work.
             self._failed_looks = 0 if max(step.allocation.member_rows) > 1 else self._failed_looks - 1
+            # Capped by the estimate, so that a pause or a compilation does not stop a batch from looking for long.
+            shares.settle(outcome.writers, outcome.member_tokens, min(cycle_ms, 2 * step.allocation.cost_ms), budget)
+        else:
+            shares.lend(step.members)
         if not step.may_overlap:
             outcome.predicted_verify_ms = budget.costs[count].pass_ms(step.allocation.width)
             budget.observe_pass(step.allocation, timing, outcome.member_tokens, step.has_looked)

@@ -54,6 +54,8 @@ class Seq:
 
         self.grammar: Grammar | None = None
         self.sources = OwnSources(request)
+        self.lead_steps = 0.5
+        """How far ahead of plain decoding it is, counting what it is willing to lose to its batch's speculation."""
         self.noise_seen_tokens = 0
         """The builder may have looked at the sampler's noise for positions below this."""
         self._early_sampling = request.sampling

@@ -9,6 +9,7 @@ from kapitsad.bench.client import Server
 from kapitsad.errors import Refused
 from kapitsad.kernels.plan import PlanRunner
 from kapitsad.process import port
+from kapitsad.process.interpreter import favour_the_device_thread
 from kapitsad.scheduler.config import EngineConfig
 from kapitsad.scheduler.device import Device
 from kapitsad.scheduler.engine import Engine
@@ -40,6 +41,7 @@ async def served(
 
     engine = Engine(device, config, observer)
     http, listener = http_server(create_app(engine, model, ApiConfig())), port.listen("127.0.0.1", 0)
+    favour_the_device_thread()
     tasks = asyncio.create_task(engine.run()), asyncio.create_task(http.serve([listener]))
     try:
         yield Server(name, f"http://127.0.0.1:{listener.getsockname()[1]}")

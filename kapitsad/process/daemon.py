@@ -3,12 +3,10 @@
 import asyncio
 import dataclasses
 import faulthandler
-import gc
 import math
 import os
 import signal
 import socket
-import sys
 import time
 
 import structlog
@@ -27,6 +25,7 @@ from kapitsad.kernels.plan import PlanRunner
 from kapitsad.models import loading
 from kapitsad.process.awake import keep_awake
 from kapitsad.process.cluster import Cluster
+from kapitsad.process.interpreter import favour_the_device_thread
 from kapitsad.scheduler.device import Device
 from kapitsad.scheduler.engine import SAVE_GRACE_S, Engine, EngineFailed
 from kapitsad.scheduler.memory.ledger import TooLittleMemory
@@ -67,7 +66,7 @@ class Daemon:
         http.add_done_callback(_exit_if_crashed)
         engine, device = await self._start()
         self._engine = engine
-        _favour_the_device_thread()
+        favour_the_device_thread()
         heartbeat = asyncio.create_task(self._heartbeat())
         awake = asyncio.create_task(keep_awake(lambda: _has_requests(engine)))
         status = 0
@@ -152,15 +151,6 @@ class Daemon:
 def _has_requests(engine: Engine) -> bool:
     gauges = engine.gauges()
     return bool(gauges.running or gauges.waiting)
-
-
-def _favour_the_device_thread() -> None:
-    """Shorten the two waits that Python itself can put between one pass and the next."""
-    # A full collection would walk the libraries and the tokenizer, for a tenth of a second.
-    gc.collect()
-    gc.freeze()
-    # A thread that renders a template keeps the interpreter's lock for this long. Less would cut launches in two.
-    sys.setswitchinterval(0.002)
 
 
 def _exit_if_crashed(http: asyncio.Task[None]) -> None:

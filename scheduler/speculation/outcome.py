@@ -42,6 +42,11 @@ class CycleOutcome:
             self._members.append(_Member(seq, proposal, picks, path, emission))
             self.member_tokens.append(len(path))
 
+    @property
+    def writers(self) -> list[Seq]:
+        """The sequences that `member_tokens` counts."""
+        return [member.seq for member in self._members]
+
     def review(self, budget: KfBudget) -> tuple[list[Emission], CycleReport | None]:
         """Teach the calibration and the sources, and say what happened. No later cycle may have been applied."""
         step, timing = self._step, self._timing

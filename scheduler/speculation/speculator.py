@@ -14,6 +14,7 @@ from kapitsad.scheduler.speculation import acceptance
 from kapitsad.scheduler.speculation.acceptance import Proposal
 from kapitsad.scheduler.speculation.builder import MIN_PATH_PROB, Rules, Tree
 from kapitsad.scheduler.speculation.noise import Noise
+from kapitsad.scheduler.speculation.shares import is_anyone_behind
 from kapitsad.scheduler.speculation.sources import Drafted, Echo, Forced, Source
 
 _LONE_ROW = (p.NO_PARENT,)
@@ -54,8 +55,13 @@ class Speculator:
         self._pads = info.capabilities.stacking
         self._max_rows = min(config.forced_rows or max(budget.rows), p.MAX_TREE_ROWS)
 
-    def should_look(self, num_members: int) -> bool:
-        return self.is_on and (bool(self._forced_rows) or self._budget.should_look(num_members))
+    def should_look(self, members: Sequence[Seq]) -> bool:
+        if not self.is_on or self._forced_rows:
+            return self.is_on
+        count = len(members)
+        if not self._budget.should_look(count):
+            return False
+        return count == 1 or (self._has_drafter and self._budget.should_draft(count)) or not is_anyone_behind(members)
 
     def draft_requests(self, members: Sequence[Seq]) -> list[p.DraftRequest]:
         """For a cycle that looks. Empty if the drafter is not to run."""

@@ -74,3 +74,14 @@ async def test_drafting_resumes_soon_after_a_copy_begins(run, clients, most_cycl
 async def test_a_good_drafter_is_never_rested(run, machine, clients):
     await run(machine, essays(clients), drafter_hits=0.8)
     assert sum(cycle.timing.draft_ms > 0 for cycle in run.cycles) > 0.95 * len(run.cycles)
+
+
+@pytest.mark.parametrize("clients", [4, 16])
+async def test_a_stream_with_nothing_to_copy_is_not_slowed_by_others_that_copy(run, clients):
+    """A round lasts as long as its slowest reply, which is the essay."""
+    rounds = essays(1)
+    for number, texts in enumerate(rounds):
+        for client in range(1, clients):
+            file = prose((number, client, 3), 400)
+            texts.append((file, [token if at % 6 else 7 + at for at, token in enumerate(file)]))
+    assert sum(await run("gpu", rounds, speculation="off")) / sum(await run("gpu", rounds)) > 0.97

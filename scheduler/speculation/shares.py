@@ -1,0 +1,40 @@
+"""Keeps one member's copying from slowing the rest of its batch.
+
+A cycle that looks for drafts takes longer for every member, whoever it writes the extra tokens for. So each has a
+lead: how many plain steps it is ahead of where it would be without speculation. Without a drafter, which gains for all
+alike, the batch looks only while nobody who has nothing to copy is behind.
+"""
+
+from collections.abc import Sequence
+
+from kapitsad.scheduler.budget.budget import KfBudget
+from kapitsad.scheduler.seq import Seq
+
+_ALLOWANCE = 0.008
+"""The share of a sequence's time that it lends to the others."""
+
+
+def is_anyone_behind(members: Sequence[Seq]) -> bool:
+    return any(seq.lead_steps < 0 and not seq.sources.is_promising(seq.tokens) for seq in members)
+
+
+def lend(members: Sequence[Seq]) -> None:
+    """For a plain step."""
+    for seq in members:
+        seq.lead_steps += _ALLOWANCE
+
+
+def settle(members: Sequence[Seq], member_tokens: Sequence[int], cycle_ms: float, budget: KfBudget) -> None:
+    """For a cycle that looked.
+
+    Another member's extra token counts too: that member leaves a step sooner, and steps are then cheaper by its share.
+    """
+    count = len(members)
+    if count < 2:
+        return
+    plain_ms = budget.plain_ms(count)
+    lone_ms = budget.costs[1].plain_cycle_ms() or budget.costs[1].pass_ms(1) or plain_ms
+    share_steps = max(1 - lone_ms / plain_ms, 0) / (count - 1)
+    extra_tokens = sum(member_tokens) - count
+    for seq, tokens in zip(members, member_tokens, strict=True):
+        seq.lead_steps += tokens - cycle_ms / plain_ms + (extra_tokens - tokens + 1) * share_steps
