@@ -56,6 +56,8 @@ class Capabilities:
     """Its states give `history` and `checkpoint`. Without it, nothing is reused between requests."""
     runs_ahead: bool = True
     """Gains from a step that is launched before the last one's picks are known."""
+    cpu_threads: int = 0
+    """How many threads run the CPU's kernels, if those are in use."""
     limits: tuple[str, ...] = ()
     """For the start-up log: what is off, and why."""
 

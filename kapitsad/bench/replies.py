@@ -36,7 +36,8 @@ _WARM_UP_TOKENS = 16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_flags(parser, ["model", "drafter", "quantize_drafter", "dtype", "kernels", "kv_bits", "batch", "rows"])
+    add_flags(parser, ["model", "drafter", "quantize_drafter", "dtype", "kernels", "threads", "kv_bits"])
+    add_flags(parser, ["batch", "rows"])
     parser.add_argument("--peer", action="append", default=[], metavar="URL", help="an OpenAI-compatible server")
     parser.add_argument("--peer-model", metavar="NAME", help="the model to ask peers for (default: none is named)")
     about = "default: all; tree is what `serve` does by default"

@@ -4,6 +4,7 @@ import argparse
 import os
 import shutil
 import stat
+import sys
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
@@ -111,13 +112,13 @@ class Doctor:
             text = f"{entry.name} (about {describe_size(entry.approximate_bytes)}) {verdict}"
             yield Finding(text, "ok" if spare_bytes >= _ROOM_BYTES else "note")
         if self._backend.kind == "cpu":
-            yield Finding("these are 4-bit, which is very slow on a CPU; choose a small unquantized model", "note")
+            yield Finding("a CPU reads every weight for each token, so a small model is the quickest there", "note")
 
     def kernels(self) -> Iterator[Finding]:
         if self._settings.kernels == "reference":
             yield Finding("the fast kernels are turned off; set --kernels auto to use them", "note")
-        elif self._backend.kind == "cpu":
-            yield Finding("the fast kernels need a GPU, so MLX's own operations serve")
+        elif self._backend.kind == "cpu" and sys.platform != "linux":
+            yield Finding("the fast kernels need a GPU or Linux, so MLX's own operations serve")
         elif checks := latest_verdicts(home.kernel_checks()):
             for name, verdict in checks.items():
                 if verdict.is_used:

@@ -44,9 +44,12 @@ class Settings:
         None, values.auto_switch, "auto|on|off", "quantize the drafter at load (default: when the model is quantized)"
     )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = _choice(
-        "auto|float32|bfloat16|float16", "precision; auto is float32 on the CPU and as stored on a GPU"
+        "auto|float32|bfloat16|float16", "precision; auto keeps weights as stored, and on the CPU computes in float32"
     )
     kernels: Literal["auto", "reference"] = _choice("auto|reference", "reference uses only built-in MLX operations")
+    threads: int | None = _setting(
+        None, values.integer(1, 1024), "N", "for a Linux CPU's kernels (default: the cores that the process may use)"
+    )
 
     host: str = _setting("127.0.0.1", values.host, "ADDRESS", "where to listen; any but loopback needs a key")
     port: int = _setting(8000, values.integer(0, 65535), "PORT", "0 picks a free one")

@@ -103,6 +103,7 @@ def load_runner(settings: Settings, found: catalogue.Resolved, ring: "Ring | Non
         kv_bits=settings.kv_bits,
         wire=settings.wire,
         state_folder=home.make_private(home.kernel_checks()),
+        threads=settings.threads,
     )
     with _step("loading the weights", folder=str(found.target_folder)):
         target = load_shard(found.target_folder, options, ring) if ring else load_target(found.target_folder, options)
@@ -133,7 +134,10 @@ def _engine_config(settings: Settings, backend: Backend, found: catalogue.Resolv
     # What the numbers in a sequence's state, and the time of a pass, both depend on.
     weights = [hub.fingerprint(folder) for folder in (found.target_folder, found.drafter_folder) if folder]
     computation = (weights, settings.quantize_drafter, settings.dtype, settings.kv_bits, backend.kind)
-    budget_name = home.keyed_name(found.name, computation, settings.kernels, backend.chip, backend.mlx_version)
+    speed = [settings.kernels, backend.chip, backend.mlx_version]
+    if num_threads := runner.info.capabilities.cpu_threads:
+        speed.append(f"{num_threads} threads")
+    budget_name = home.keyed_name(found.name, computation, *speed)
     cache_folder = None
     if settings.prefix_cache and settings.disk_cache:
         cache_name = home.keyed_name(found.name, computation)

@@ -14,13 +14,18 @@ _PT_LOAD, _PT_DYNAMIC, _PT_GNU_STACK = 1, 2, 0x6474E551
 _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_STRSZ, _DT_SYMENT = 4, 5, 6, 10, 11
 _GLOBAL_FUNCTION, _SHN_ABS, _READ_WRITE = 0x12, 0xFFF1, 6
 
+_preloaded: list[ctypes.CDLL] = []
+
 
 def preload_openblas() -> None:
     """Must run before MLX is imported. Raises OSError or ImportError if OpenBLAS cannot be put in place."""
     import scipy_openblas32
 
     path = Path(scipy_openblas32.get_lib_dir(), "libscipy_openblas.so")
-    address = ctypes.cast(ctypes.CDLL(str(path)).scipy_cblas_sgemm, ctypes.c_void_p).value
+    # Idle threads spin for 2 to this power of cycles. The default of 26 would take a core from our own kernels.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "18")
+    _preloaded.append(ctypes.CDLL(str(path)))
+    address = ctypes.cast(_preloaded[0].scipy_cblas_sgemm, ctypes.c_void_p).value
     assert address is not None
     with path.open("rb") as library:
         identity = library.read(20)
@@ -28,6 +33,12 @@ def preload_openblas() -> None:
     descriptor = os.memfd_create("kapitsad-blas")
     os.write(descriptor, _alias_library(identity, b"cblas_sgemm", address))
     ctypes.CDLL(f"/proc/self/fd/{descriptor}", mode=ctypes.RTLD_GLOBAL)
+
+
+def use_threads(count: int) -> None:
+    """OpenBLAS knows nothing of a container's quota. A count in its own variable stands."""
+    if _preloaded and not os.environ.get("OPENBLAS_NUM_THREADS"):
+        _preloaded[0].scipy_openblas_set_num_threads(count)
 
 
 def _alias_library(identity: bytes, name: bytes, address: int) -> bytes:

@@ -229,7 +229,7 @@ def _footprint(config: BlockConfig, weights: Weights) -> Footprint:
     # A member's share of a block pass: its logits as computed and in float32, and its activations.
     block_bytes = config.block_rows * (config.draft_vocab_size * 12 + 4 * config.mlp_size * item_bytes)
     return Footprint(
-        weights_bytes=sum(array.nbytes for array in weights.kept),
+        weights_bytes=weights.copied_bytes + sum(array.nbytes for array in weights.kept),
         token_bytes=int(num_full_layers * kv_bytes * (1 + SPARE_SHARE)),
         sequence_bytes=int(buffer_rows * kv_bytes) + (MAX_PENDING_ROWS + 1) * taps_bytes + block_bytes,
         checkpoint_bytes=sum(windows) * kv_bytes + config.reads_newest_row * taps_bytes,

@@ -45,9 +45,8 @@ def load_drafter(
         if not model.capabilities.rewind:
             raise LoadError(f"a {config.get('model_type')} model cannot draft: its cache cannot forget a wrong guess")
         return ModelDrafter(model, target.vocab_size)
-    weights = Weights(
-        tensors, block_dtype(target), target.is_quantized if quantize is None else quantize, target.choices.product_rows
-    )
+    is_quantized = target.is_quantized if quantize is None else quantize
+    weights = Weights(tensors, block_dtype(target), is_quantized, target.choices.product_rows, target.choices.product)
     drafter = BlockDrafter(weights, read_block_config(config), target)
     weights.evaluate()
     choose_attending(drafter, target, Verdicts(options.state_folder if options else None))

@@ -31,16 +31,23 @@ def read_tensors(folder: Path) -> dict[str, mx.array]:
 
 class Weights:
     def __init__(
-        self, tensors: dict[str, mx.array], dtype: mx.Dtype, quantize: bool, fused_rows: frozenset[int] = frozenset()
+        self,
+        tensors: dict[str, mx.array],
+        dtype: mx.Dtype,
+        quantize: bool,
+        fused_rows: frozenset[int] = frozenset(),
+        product: Callable[[Projection], Projection] | None = None,
     ) -> None:
         """`tensors` is emptied as it is read, so that nothing holds a tensor once it has been converted."""
         self.dtype = dtype
         self._quantize = quantize
-        self._fused_rows = fused_rows
+        self._fused_rows, self._product = fused_rows, product
         self._unread = tensors
         self.kept: list[mx.array] = []
         """Everything that the drafter holds, still lazy."""
         self._views: list[mx.array] = []
+        self.copied_bytes = 0
+        """What its products hold in layouts of their own, which `kept` leaves out."""
 
     def __contains__(self, name: str) -> bool:
         return name in self._unread
@@ -111,9 +118,13 @@ class Weights:
         return self._pack(matrix, bits) or [self.keep(matrix)]
 
     def _projection(self, parts: list[mx.array], bits: int) -> Projection:
-        if len(parts) == 1:
-            return Dense(parts[0])
-        return fused(Quantized(_GROUP_SIZE, bits, "affine", *parts), self._fused_rows)
+        plain = Dense(parts[0]) if len(parts) == 1 else Quantized(_GROUP_SIZE, bits, "affine", *parts)
+        if self._product and (copy := self._product(plain)) is not plain:
+            self.copied_bytes += sum(part.nbytes for part in parts)
+            for held in (self.kept, self._views):
+                held[:] = [array for array in held if all(array is not part for part in parts)]
+            return copy
+        return fused(plain, self._fused_rows) if isinstance(plain, Quantized) else plain
 
     def _pack(self, matrix: mx.array, bits: int) -> list[mx.array]:
         if not self._quantize or matrix.shape[1] % _GROUP_SIZE:

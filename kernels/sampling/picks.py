@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import mlx.core as mx
 import numpy as np
@@ -17,6 +17,14 @@ from kapitsad.kernels.transfer import Download, upload
 NUCLEUS_CANDIDATES = 1024
 """Without top_k, the nucleus is looked for among this many tokens first."""
 _TINY = 1e-30
+
+
+@runtime_checkable
+class Drawer(Protocol):
+    """A `find_best` that also has a kernel for drawing from the whole vocabulary."""
+
+    def draw(self, scores: mx.array, keys: mx.array) -> mx.array:
+        """For each row, the token whose score plus `gumbel` noise is the largest."""
 
 
 class PendingPicks:
@@ -88,13 +96,19 @@ class PendingPicks:
         if not (num_open := int(is_open.sum())):
             return dict(_draw_listed(listed, totals, drawn))
         if num_open == len(is_open):
-            return dict(_draw_open(whole, drawn))
+            return self._draw_open(whole, drawn)
         first, last = by_kind[:-num_open], by_kind[-num_open:]
         outputs = _draw_listed(*([array[first] for array in arrays] for arrays in (listed, totals, drawn)))
-        others = _draw_open(*([array[last] for array in arrays] for arrays in (whole, drawn)))
+        others = self._draw_open(*([array[last] for array in arrays] for arrays in (whole, drawn)))
         return {
             name: mx.concatenate([array, others.get(name, mx.zeros(num_open))])[back] for name, array in outputs.items()
         }
+
+    def _draw_open(self, inputs: list[mx.array], drawn: list[mx.array]) -> dict[str, mx.array]:
+        if not isinstance(self._find_best, Drawer):
+            return dict(_draw_open(inputs, drawn))
+        scores, outputs = _open_scores(inputs, drawn)
+        return outputs | {"tokens": self._find_best.draw(scores, inputs[3])}
 
     def _logprobs(self, top: Shortlist) -> dict[str, mx.array]:
         outputs = {"top_scores": top.scores, "top_tokens": top.tokens, "top_total": top.log_total}
@@ -177,7 +191,13 @@ def _draw_listed(inputs: list[mx.array], totals: list[mx.array], drawn: list[mx.
 
 @mx.compile
 def _draw_open(inputs: list[mx.array], drawn: list[mx.array]) -> dict[str, mx.array]:
-    scores, peaks, settings, keys = inputs
+    scores, outputs = _open_scores(inputs, drawn)
+    noise = gumbel(mx, inputs[3], mx.arange(scores.shape[1], dtype=mx.uint32))
+    return outputs | {"tokens": mx.argmax(scores + noise, axis=-1)}
+
+
+def _open_scores(inputs: list[mx.array], drawn: list[mx.array]) -> tuple[mx.array, dict[str, mx.array]]:
+    scores, peaks, settings, _ = inputs
     scores, outputs = _tempered(scores, peaks, settings), {}
     scores = mx.where(scores >= settings[:, 3:4], scores, -mx.inf)
     if drawn:
@@ -185,8 +205,7 @@ def _draw_open(inputs: list[mx.array], drawn: list[mx.array]) -> dict[str, mx.ar
         p, rows = mx.softmax(scores, axis=-1), mx.arange(len(scores))
         outputs["draw_p"] = p[rows, children]
         scores = _residual(scores, p, mx.zeros(scores.shape).at[rows[:, None], draw_tokens].add(draw_probs))
-    noise = gumbel(mx, keys, mx.arange(scores.shape[1], dtype=mx.uint32))
-    return outputs | {"tokens": mx.argmax(scores + noise, axis=-1)}
+    return scores, outputs
 
 
 def _residual(scores: mx.array, p: mx.array, q: mx.array) -> mx.array:

@@ -6,6 +6,8 @@ from typing import Any, Protocol
 
 import mlx.core as mx
 
+from kapitsad.kernels.layers.batch import Batch
+from kapitsad.kernels.layers.linear import Projection
 from kapitsad.kernels.plan import Capabilities, Footprint
 from kapitsad.kernels.sampling.topk import Shortlist, shortlist
 from kapitsad.kernels.state import Arrays, State
@@ -55,6 +57,11 @@ class Choices:
     """How many blocks fill this GPU, if the attention kernel is in use."""
     free_widths: Mapping[int, int] = field(default_factory=dict)
     """For some numbers of rows, a wider pass that costs the same."""
+    product: Callable[[Projection], Projection] | None = None
+    """Gives a variant that holds its own copy of the weights, or else the projection itself."""
+    run_blocks: Callable[[mx.array, Batch, tuple[int, ...], bool], tuple[mx.array, list[mx.array]]] | None = None
+    """Runs every block at once, and returns when it has. From the embedded rows, the tapped layers and whether any
+    logits are wanted, to the head's input and the tapped streams."""
 
 
 class Target(Protocol):

@@ -29,8 +29,6 @@ _EARLY_SLOTS = (1, 4, 9, 16, 25, 36, 49)
 
 
 class DecoderTarget:
-    capabilities = Capabilities()
-
     def __init__(
         self, parts: Parts, mixers: Mixers, choices: Choices, config: Mapping[str, Any], footprint: Footprint
     ) -> None:
@@ -43,6 +41,7 @@ class DecoderTarget:
         self.dtype: mx.Dtype = parts.norm.weight.dtype
         self.is_quantized = bool(config.get("quantization"))
         self.choices = choices
+        self.capabilities = Capabilities()
         self.footprint = footprint
         self._parts, self._mixers, self._num_slots = parts, mixers, len(mixers.mixers)
         self._is_overlapped = is_on_gpu()
@@ -60,7 +59,9 @@ class DecoderTarget:
         tapped_layers = tuple(sorted(set(taps)))
         if tapped_layers not in self._stages:
             self._stages[tapped_layers] = [(s, mx.compile(s)) for s in cut_stages(self._parts, tapped_layers)]
-        if pure := self._mixers.begin(batch):
+        if run_blocks := self.choices.run_blocks:
+            y, tapped = run_blocks(self.embed(tokens), batch, tapped_layers, any(s.num_logit_rows for s in segments))
+        elif pure := self._mixers.begin(batch):
             y, tapped = self._run_compiled(self.embed(tokens), pure, tapped_layers)
         else:
             y, tapped = self._run_by_stage(self.embed(tokens), batch, tapped_layers)

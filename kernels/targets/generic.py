@@ -1,5 +1,6 @@
 """Any other text model, run through mlx-lm's own forward pass and caches, one sequence after another."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -111,6 +112,8 @@ class GenericState:
 class GenericTarget:
     def __init__(self, model: nn.Module, config: Mapping[str, Any]) -> None:
         self._model = model
+        self.without_head: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+        """Entered around calls whose logits are never read, for the sake of kernels that are not lazy."""
         self.config = config
         text_config = config.get("text_config", config)
         family = config.get("model_type")
@@ -162,7 +165,8 @@ class GenericTarget:
             first_wanted = end - rows.num_logit_rows
             if rows.is_prefill and start < first_wanted:
                 # A call of their own, whose logits are never evaluated, spares these rows the output head.
-                self._model(tokens[None, start:first_wanted], cache=state.caches)
+                with self.without_head():
+                    self._model(tokens[None, start:first_wanted], cache=state.caches)
                 start = first_wanted
             if start < end:
                 logits.append(self._model(tokens[None, start:end], cache=state.caches)[0, first_wanted - start :])

@@ -3,10 +3,11 @@
 import contextlib
 import json
 import logging
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import mlx.core as mx
 from mlx import nn
@@ -15,6 +16,8 @@ from mlx_lm.models.switch_layers import SwitchLinear
 from mlx_lm.utils import load_config, load_model, maybe_set_recommended_wired_limit
 
 from kapitsad.kernels.backend import is_on_gpu
+from kapitsad.kernels.cpu import blas
+from kapitsad.kernels.cpu.cores import usable_cores
 from kapitsad.kernels.fused.checks import Verdicts
 from kapitsad.kernels.fused.choice import can_fuse, choose_kernels
 from kapitsad.kernels.layers.attention import Attention
@@ -26,6 +29,12 @@ from kapitsad.kernels.targets.blocks import Parts
 from kapitsad.kernels.targets.decoder import DecoderTarget
 from kapitsad.kernels.targets.footprint import footprint
 from kapitsad.kernels.targets.generic import GenericTarget
+
+if TYPE_CHECKING:
+    from kapitsad.kernels.cpu.choice import CpuKernels
+
+MIN_CPU_KERNEL_BYTES = 32 << 20
+"""A model with fewer weights is a toy, whose replies take less time than compiling the CPU's kernels would."""
 
 _FAMILIES: dict[str, Callable[[nn.Module], Parts]] = {
     "llama": llama.assemble,  # mlx-lm loads Mistral as this too
@@ -42,13 +51,15 @@ _FAMILIES: dict[str, Callable[[nn.Module], Parts]] = {
 @dataclass(frozen=True)
 class TargetOptions:
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """auto is float32 on the CPU, where nothing else is fast, and as stored on a GPU."""
+    """auto is as stored on a GPU. On the CPU it is float32, except for the matrices that its kernels read as stored."""
     kernels: Literal["auto", "reference"] = "auto"
     kv_bits: Literal[8] | None = None
     wire: bool = True
     """On a Mac, keep the weights in memory that is never paged out."""
     state_folder: Path | None = None
     """Where the verdicts of the kernels' checks are kept."""
+    threads: int | None = None
+    """For the CPU's kernels and its BLAS. By default, one for each core that the process may use."""
 
 
 def load_target(folder: Path, options: TargetOptions = TargetOptions()) -> Target:
@@ -87,14 +98,15 @@ def build_target(model: nn.Module, config: Mapping[str, Any], options: TargetOpt
     """Takes the mlx-lm model apart: it cannot be called afterwards. It may have been sharded."""
     if options.wire:
         _wire()
-    cast_model(model, options.dtype)
-    weights_bytes: int = tree_reduce(lambda total, array: total + array.nbytes, model.parameters(), 0)
+    cpu = _cpu_kernels(model, options)
+    cast_model(model, options.dtype, cpu.stored_paths(model) if cpu and options.dtype == "auto" else ())
+    weights_bytes = _weights_bytes(model)
     assemble = _FAMILIES.get(type(model).__module__.rpartition(".")[2])
     if assemble is None:
         if options.kv_bits:
             raise LoadError(f"{options.kv_bits}-bit KV is not available for {config['model_type']} models")
         mx.eval(model.parameters())
-        return GenericTarget(model, config)
+        return _generic_on_cpu(model, config, cpu, weights_bytes) if cpu else GenericTarget(model, config)
     text_config = config.get("text_config", config)
     if text_config.get("hidden_act", "silu") not in ("silu", "swish"):  # mlx-lm would use SiLU without a word
         raise LoadError(f"hidden_act {text_config['hidden_act']!r} is not supported for {config['model_type']} models")
@@ -107,10 +119,47 @@ def build_target(model: nn.Module, config: Mapping[str, Any], options: TargetOpt
             block.mixer.kv_bits = options.kv_bits
     bounds = footprint(parts, text_config, weights_bytes)
     mixers, choices = Mixers([block.mixer for block in parts.blocks if block.mixer]), Choices()
-    if options.kernels == "auto" and can_fuse():
+    if cpu:
+        mixers, choices = cpu.take_parts(parts, model)
+    elif options.kernels == "auto" and can_fuse():
         mixers, choices = choose_kernels(parts, Verdicts(options.state_folder))
     mx.clear_cache()  # what the projections were merged from
-    return DecoderTarget(parts, mixers, choices, config, bounds)
+    target = DecoderTarget(parts, mixers, choices, config, bounds)
+    if cpu:
+        target.capabilities = cpu.limit(target.capabilities)
+    return target
+
+
+def _weights_bytes(model: nn.Module) -> int:
+    num_bytes: int = tree_reduce(lambda total, array: total + array.nbytes, model.parameters(), 0)
+    return num_bytes
+
+
+def _cpu_kernels(model: nn.Module, options: TargetOptions) -> "CpuKernels | None":
+    if can_fuse() or sys.platform != "linux":
+        return None
+    num_threads = options.threads or usable_cores()
+    blas.use_threads(num_threads)
+    is_wanted = options.kernels == "auto" and options.dtype in ("auto", "float32")
+    if not is_wanted or _weights_bytes(model) < MIN_CPU_KERNEL_BYTES:
+        return None
+    try:
+        from kapitsad.kernels.cpu.choice import CpuKernels
+
+        return CpuKernels(num_threads, Verdicts(options.state_folder))
+    except Exception as error:  # Numba is absent, or cannot compile for this machine
+        logging.getLogger(__name__).warning("the CPU's kernels are off, so replies will be slow: %s", error)
+        return None
+
+
+def _generic_on_cpu(model: nn.Module, config: Mapping[str, Any], cpu: "CpuKernels", weights_bytes: int) -> Target:
+    cpu.take_modules(model)
+    target = GenericTarget(model, config)
+    target.without_head = cpu.head_switch.off
+    target.choices = Choices(shortlist=cpu.shortlist(target.vocab_size))
+    target.capabilities = cpu.limit(target.capabilities)
+    target.footprint = replace(target.footprint, weights_bytes=weights_bytes)
+    return target
 
 
 def _wire() -> None:
@@ -120,7 +169,7 @@ def _wire() -> None:
         logging.getLogger(__name__).warning("the weights could not be wired, and may be paged out: %s", error)
 
 
-def cast_model(model: nn.Module, name: str) -> None:
+def cast_model(model: nn.Module, name: str, kept_paths: Collection[str] = ()) -> None:
     on_gpu = is_on_gpu()
     if name == "auto" and on_gpu:
         return
@@ -131,6 +180,8 @@ def cast_model(model: nn.Module, name: str) -> None:
 
     def cast(path: str, array: mx.array) -> mx.array:
         is_cast = mx.issubdtype(array.dtype, mx.floating) and (dtype == mx.float32 or may_narrow(path))
-        return array.astype(dtype) if is_cast and not path.endswith("global_scale") else array
+        return (
+            array.astype(dtype) if is_cast and path not in kept_paths and not path.endswith("global_scale") else array
+        )
 
     model.update(tree_map_with_path(cast, model.parameters()))

@@ -1,10 +1,26 @@
 """Nemotron-H: each layer is one of Mamba-2, attention without positions, a feed-forward block or experts."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import mlx.core as mx
 from mlx import nn
 
-from kapitsad.kernels.layers.linear import Opaque
+from kapitsad.kernels.layers.linear import Projection
 from kapitsad.kernels.layers.recurrence import Columns, Recurrence
 from kapitsad.kernels.targets.blocks import Block, Parts, attention_block, convolution, feed_forward_block, take
+
+
+@dataclass(eq=False)
+class _AfterNorm(Projection):
+    norm: nn.Module
+    projection: Projection
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return self.projection(self.norm(x))
+
+    def map(self, change: Callable[[Projection], Projection]) -> Projection:
+        return _AfterNorm(self.norm, change(self.projection))
 
 
 def assemble(model: nn.Module) -> Parts:
@@ -43,5 +59,4 @@ def _mamba_block(norm: nn.RMSNorm, module: nn.Module) -> Block:
         output_weight=module.D,
         dt_limits=(float(module.time_step_limit[0]), float(module.time_step_limit[1])),
     )
-    leave = take(module, "out_proj")
-    return Block(norm, take(module, "in_proj"), recurrence, Opaque(lambda y: leave(module.norm(y))))
+    return Block(norm, take(module, "in_proj"), recurrence, _AfterNorm(module.norm, take(module, "out_proj")))

@@ -1,0 +1,102 @@
+"""The start-up checks: each CPU kernel beside its reference, on random numbers."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import mlx.core as mx
+
+from kapitsad.kernels.cpu.draw import CpuFinder
+from kapitsad.kernels.cpu.layers import CpuProduct
+from kapitsad.kernels.cpu.memory import Arena
+from kapitsad.kernels.cpu.mixers import CpuMixers
+from kapitsad.kernels.cpu.panels import FLOAT_TYPES, Format, Panels
+from kapitsad.kernels.cpu.pool import Pool
+from kapitsad.kernels.fused import trials
+from kapitsad.kernels.fused.checks import Disagreement, Verdict
+from kapitsad.kernels.fused.trials import Work, compare, noise, verdict
+from kapitsad.kernels.layers.attention import Attention
+from kapitsad.kernels.layers.batch import Batch
+from kapitsad.kernels.layers.linear import Dense, Projection, Quantized
+from kapitsad.kernels.layers.mixers import Mixer, Mixers
+from kapitsad.kernels.layers.tree import Tree
+from kapitsad.kernels.sampling import topk
+from kapitsad.kernels.sampling.noise import gumbel, position_keys
+from kapitsad.kernels.targets.state import DecoderState
+
+_MATRIX_SHAPE = (1000, 1024)
+_PRODUCT_ROWS = (1, 4, 13)
+_NUM_LAYERS = 4
+_CONTEXT_TOKENS = 100
+_SEGMENT_ROWS = {"1": (1,), "a batch": (5, 1, 12)}
+
+
+def check_product(own: Format, pool: Pool) -> Verdict:
+    matrix = noise(_MATRIX_SHAPE, FLOAT_TYPES[own.float_type], 0)
+    stored: Projection = Dense(matrix)
+    reference: Projection = Dense(matrix.astype(mx.float32))
+    if own.bits:
+        codes, scales, biases = mx.quantize(matrix, 64, own.bits)
+        stored = Quantized(64, own.bits, "affine", codes, scales, biases)
+        reference = Quantized(64, own.bits, "affine", codes, scales.astype(mx.float32), biases.astype(mx.float32))
+    kernel, speedups = CpuProduct(Panels(stored, Arena()), pool), {}
+    for rows in _PRODUCT_ROWS:
+        x = noise((rows, _MATRIX_SHAPE[1]), mx.float32, 1)
+        speedups[str(rows)] = _speedup(*(functools.partial(_listed, one, x) for one in (reference, kernel)))
+    # The reference widens every weight to float32. This matrix fits in a cache, which hides what that costs a model.
+    return verdict(speedups, True if FLOAT_TYPES[own.float_type] != mx.float32 else None)
+
+
+def check_mixer(mixer: Mixer, width: int, pool: Pool) -> Verdict:
+    mixer = trials.tamed_attention(mixer) if isinstance(mixer, Attention) else trials.tamed_recurrence(mixer)
+    variants = Mixers([mixer] * _NUM_LAYERS), CpuMixers([mixer] * _NUM_LAYERS, range(_NUM_LAYERS), pool)
+    return verdict(
+        {name: _speedup(*(_passes(own, width, rows) for own in variants)) for name, rows in _SEGMENT_ROWS.items()}
+    )
+
+
+def check_picks(vocab_size: int, pool: Pool) -> Verdict:
+    scores = mx.round(64 * noise((4, vocab_size), mx.float32, 0)) / 16  # with ties
+    finder = CpuFinder(pool)
+    expected, actual = topk.shortlist(scores, 20), finder(scores, 20)
+    if not mx.array_equal(expected.tokens, actual.tokens):
+        raise Disagreement("it lists other tokens than the reference")
+    keys = mx.array(position_keys(0, range(len(scores))))
+    drawn = mx.argmax(scores + gumbel(mx, keys, mx.arange(vocab_size, dtype=mx.uint32)), axis=-1)
+    if not mx.array_equal(drawn, finder.draw(scores, keys)):
+        raise Disagreement("it draws other tokens than the reference")
+    works = (lambda: list(topk.shortlist(scores, 20)[::2])), (lambda: list(finder(scores, 20)[::2]))
+    return verdict({"4": _speedup(*works)})
+
+
+def _listed(function: Callable[[mx.array], mx.array], x: mx.array) -> list[mx.array]:
+    return [function(x)]
+
+
+def _speedup(reference: Work, kernel: Work) -> float:
+    compare(reference, kernel)
+    return trials.speedup(reference, kernel)
+
+
+def _passes(mixers: Mixers, width: int, segment_rows: Sequence[int]) -> Work:
+    """Each call is the next pass of some sequences through copies of one layer, and commits a branch."""
+    own = mixers.mixers[0]
+    if isinstance(own, Attention):
+        arrays = {"kv": noise((2, own.num_kv_heads, _CONTEXT_TOKENS, own.head_size), mx.float32, 2)}
+    else:
+        arrays = {name: noise(a.shape, a.dtype, 2) for name, a in own.new_cache().checkpoint().items()}
+    arrays = {f"{slot}.{name}": array for slot in range(_NUM_LAYERS) for name, array in arrays.items()}
+    states = [DecoderState(mixers, _CONTEXT_TOKENS, arrays) for _ in segment_rows]
+    inputs = [noise((sum(segment_rows), width), mx.float32, seed) for seed in range(2)]
+    trees = [Tree([-1, *(max(row - 2, 0) for row in range(1, rows))]) for rows in segment_rows]
+
+    def work() -> list[mx.array]:
+        spans = [state.begin(trees[i], sum(segment_rows[:i]), False) for i, state in enumerate(states)]
+        batch = Batch(spans, [state.caches for state in states], len(inputs[0]))
+        mixers.begin(batch)
+        outputs = [mixers.mix(inputs[0], batch, slot) for slot in range(_NUM_LAYERS)]
+        for state, rows in zip(states, segment_rows, strict=True):
+            state.commit(range(0, min(rows, 5), 2))
+        inputs.reverse()
+        return outputs
+
+    return work
