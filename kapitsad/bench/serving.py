@@ -21,8 +21,9 @@ from kapitsad.bench.client import Sample, Server
 from kapitsad.bench.crowd import Crowd
 from kapitsad.bench.servers import served, started_device
 from kapitsad.bench.shapes import SHAPES
-from kapitsad.config import values
+from kapitsad.config import home, values
 from kapitsad.config.settings import Settings, add_flags, load_settings
+from kapitsad.kernels.fused.checks import latest_verdicts
 from kapitsad.models.catalogue import QWEN_SAMPLING
 from kapitsad.models.machine import claim_process, default_memory_limit, start_mlx
 from kapitsad.scheduler.config import EngineConfig
@@ -84,7 +85,10 @@ async def _bench(settings: Settings, args: argparse.Namespace, crowd: Crowd, lat
                     notes = await _long_prompt(crowd, latecomer, server, args.context)
     print(f"Measured on {backend.chip} ({backend.kind}) with MLX {backend.mlx_version}: random 4-bit {args.shape}.\n")
     print_table(lines)
-    print("", *notes, sep="\n")
+    print("", *notes, "", sep="\n")
+    if settings.kernels == "auto":
+        for name, verdict in latest_verdicts(home.kernel_checks()).items():
+            print(f"{name} is {'on' if verdict.is_used else 'off'}: {verdict.reason}")
 
 
 async def _cycle_ms(crowd: Crowd, server: Server, count: int, args: argparse.Namespace) -> str:
