@@ -23,7 +23,7 @@ from kapitsad.kernels.fused.choice import can_fuse, choose_kernels
 from kapitsad.kernels.layers.attention import Attention
 from kapitsad.kernels.layers.mixers import Mixers
 from kapitsad.kernels.state import LoadError
-from kapitsad.kernels.targets import llama, nemotron_h, qwen3_5
+from kapitsad.kernels.targets import llama, nemotron_h, qwen3_5, smollm3
 from kapitsad.kernels.targets.base import Choices, Target
 from kapitsad.kernels.targets.blocks import Parts
 from kapitsad.kernels.targets.decoder import DecoderTarget
@@ -101,7 +101,10 @@ def build_target(model: nn.Module, config: Mapping[str, Any], options: TargetOpt
     cpu = _cpu_kernels(model, options)
     cast_model(model, options.dtype, cpu.stored_paths(model) if cpu and options.dtype == "auto" else ())
     weights_bytes = _weights_bytes(model)
-    assemble = _FAMILIES.get(type(model).__module__.rpartition(".")[2])
+    family = type(model).__module__.rpartition(".")[2]
+    assemble, target_type = _FAMILIES.get(family), DecoderTarget
+    if cpu and family == "smollm3" and not options.kv_bits:
+        assemble, target_type = smollm3.assemble, smollm3.SmolLm3Target
     if assemble is None:
         if options.kv_bits:
             raise LoadError(f"{options.kv_bits}-bit KV is not available for {config['model_type']} models")
@@ -124,7 +127,7 @@ def build_target(model: nn.Module, config: Mapping[str, Any], options: TargetOpt
     elif options.kernels == "auto" and can_fuse():
         mixers, choices = choose_kernels(parts, Verdicts(options.state_folder))
     mx.clear_cache()  # what the projections were merged from
-    target = DecoderTarget(parts, mixers, choices, config, bounds)
+    target = target_type(parts, mixers, choices, config, bounds)
     if cpu:
         target.capabilities = cpu.limit(target.capabilities)
     return target

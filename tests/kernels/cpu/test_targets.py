@@ -17,6 +17,8 @@ from tests.checkpoints import save_tiny
 from tests.kernels.drafters import tiny
 from tests.kernels.targets.oracle import Oracle, chain, check_random_passes, run
 
+HELIUM = {"head_dim": 16, "attention_bias": False, "mlp_bias": False}
+"""What this generic family needs."""
 THREADS = TargetOptions(threads=3)
 REFERENCE = TargetOptions(kernels="reference")
 
@@ -53,6 +55,7 @@ def no_products_in_mlx(monkeypatch):
         ("qwen3_moe", {}),
         ("qwen3_5_moe", {"bits": 4}),
         ("nemotron_h", {}),
+        ("smollm3", {"no_rope_layers": [0, 1]}),
     ],
 )
 def test_stacked_trees_and_prompts_match_mlx_lm(tmp_path, every_kernel, family, overrides):
@@ -70,7 +73,7 @@ def test_no_quantized_product_is_left_to_mlx(tmp_path, every_kernel, no_products
 
 @pytest.mark.parametrize("is_tied", [True, False])
 def test_a_generic_targets_prompt_reaches_the_head_only_at_its_last_row(tmp_path, every_kernel, monkeypatch, is_tied):
-    oracle = stored_in_bfloat16(tmp_path, "smollm3", tie_word_embeddings=is_tied)
+    oracle = stored_in_bfloat16(tmp_path, "helium", **HELIUM, tie_word_embeddings=is_tied)
     target, shapes, call = load_target(tmp_path, THREADS), [], CpuProduct.__call__
     monkeypatch.setattr(CpuProduct, "__call__", lambda *given: shapes.append((y := call(*given)).shape) or y)
     logits = target.forward(mx.arange(9), [Rows(target.new_state(), chain(9), 1, True)]).logits
@@ -78,9 +81,9 @@ def test_a_generic_targets_prompt_reaches_the_head_only_at_its_last_row(tmp_path
     assert [shape for shape in shapes if shape[-1] == target.vocab_size] == [(1, 1, target.vocab_size)]
 
 
-@pytest.mark.parametrize("family", ["llama", "smollm3"])
+@pytest.mark.parametrize("family", ["llama", "helium"])
 def test_weights_stay_as_stored_unless_float32_or_the_reference_is_asked_for(tmp_path, every_kernel, family):
-    stored_in_bfloat16(tmp_path, family, tie_word_embeddings=True)
+    stored_in_bfloat16(tmp_path, family, **HELIUM, tie_word_embeddings=True)
     options = THREADS, TargetOptions("float32", threads=3), REFERENCE
     targets = [load_target(tmp_path, own) for own in options]
     stored, widened, reference = (target.footprint.weights_bytes for target in targets)
@@ -101,7 +104,7 @@ def test_taps_and_eight_bit_kv_match_the_reference(tmp_path, every_kernel):
         np.testing.assert_allclose(actual, expected, atol=0.02)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_5", "nemotron_h"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_5", "nemotron_h", "smollm3"])
 def test_a_prefix_passes_between_the_reference_and_the_kernels(tmp_path, every_kernel, family):
     oracle, prompt = Oracle(save_tiny(tmp_path, family)), list(range(40))
     targets = [load_target(tmp_path, options) for options in (REFERENCE, THREADS)]
