@@ -1,6 +1,7 @@
 """The real daemon, with every kind of drafter, writes what it writes without speculation."""
 
 import json
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -14,6 +15,7 @@ from tests.checkpoints import save_tiny
 from tests.kernels.drafters.tiny import save_drafter, tiny_config
 from tests.serving import serving
 
+ALWAYS_DRAFTING = [sys.executable, "-m", "tests.always_drafting"]
 SEEDED = {"temperature": 1.5, "top_k": 4, "seed": 3}
 CHATS = [
     ("Say something.", {}),
@@ -91,7 +93,7 @@ def runs(request, plain, tmp_path_factory):
     """Replies without speculation; then with the drafter, together, and alone from the prefix cache."""
     folder, expected = plain(FAMILY_OF_KIND[request.param])
     drafter = save_drafter(tmp_path_factory.mktemp(request.param), tiny_config(request.param))
-    with serving(folder, "--drafter", drafter, "--rows", "16") as daemon:
+    with serving(folder, "--drafter", drafter, "--rows", "16", command=ALWAYS_DRAFTING) as daemon:
         batched = together(daemon)
         mean_batch = metric(daemon, "kapitsad_batch_size_sum") / metric(daemon, "kapitsad_batch_size_count")
         alone = in_turn(daemon)
