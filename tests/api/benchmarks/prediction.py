@@ -13,7 +13,7 @@ NUM_EDITS = 4
 
 
 def numbered(code):
-    """As coding agents show a file, which cuts every copy from the prompt short at the end of its line."""
+    """As coding agents show a file. Whether or not the reply keeps the numbers, one source is wrong at each line."""
     return "\n".join(f"{number:>3}| {line}" for number, line in enumerate(code.splitlines(), start=1))
 
 
