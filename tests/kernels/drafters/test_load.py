@@ -14,6 +14,7 @@ from kapitsad.kernels.drafters.load import load_drafter
 from kapitsad.kernels.drafters.weights import Weights
 from kapitsad.kernels.plan import Capabilities
 from kapitsad.kernels.state import LoadError
+from kapitsad.kernels.targets.base import Choices
 from kapitsad.kernels.targets.load import load_target
 from tests.checkpoints import save_tiny
 from tests.kernels.drafters.tiny import (
@@ -55,7 +56,11 @@ def test_a_published_drafter_needs_exactly_its_tensors(shared_models, name, kind
     lines = [line.split() for line in (shared_models / name / "tensors.txt").read_text().splitlines() if line[0] != "#"]
     tensors = {line[0]: mx.zeros([int(size) for size in line[-1].split("x")], mx.bfloat16) for line in lines}
     target = SimpleNamespace(
-        capabilities=Capabilities(), hidden_size=config.hidden_size, vocab_size=config.vocab_size, num_layers=num_layers
+        capabilities=Capabilities(),
+        choices=Choices(),
+        hidden_size=config.hidden_size,
+        vocab_size=config.vocab_size,
+        num_layers=num_layers,
     )
 
     drafter = BlockDrafter(Weights(tensors, mx.bfloat16, quantize=True), config, target)  # lazy: nothing is computed

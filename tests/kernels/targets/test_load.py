@@ -146,4 +146,4 @@ def test_published_configs_assemble_into_a_pass_of_the_right_shape(shared_models
     config["quantization"] = {"group_size": 64, "bits": 4}  # as the catalogue serves them
     target = load.build_target(random_model(config, mx.bfloat16), config, TargetOptions("bfloat16", "reference"))
     logits = target.forward(mx.array([1, 2, 3]), [Rows(target.new_state(), [-1, 0, 0], 3)]).logits
-    assert (logits.shape, logits.dtype) == ((3, config.get("text_config", config)["vocab_size"]), mx.bfloat16)
+    assert (logits.shape, logits.dtype) == ((3, config.get("text_config", config)["vocab_size"]), mx.float32)
