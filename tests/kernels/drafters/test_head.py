@@ -10,6 +10,7 @@ import pytest
 from mlx import nn
 
 from kapitsad.kernels import plan as p
+from kapitsad.kernels.backend import is_on_gpu
 from kapitsad.kernels.drafters import stepping
 from kapitsad.kernels.drafters.load import load_drafter, load_head
 from kapitsad.kernels.errors import LoadError
@@ -175,6 +176,7 @@ def test_every_node_matches_the_formula_with_a_tied_head(tmp_path):
 
 
 @pytest.mark.optional
+@pytest.mark.skipif(is_on_gpu(), reason="the CPU's kernels")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_node_matches_the_formula_on_the_cpus_kernels(folders, family, monkeypatch):
     monkeypatch.setattr(target_loading, "MIN_CPU_KERNEL_BYTES", 0)
