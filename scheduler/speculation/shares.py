@@ -27,14 +27,14 @@ def lend(members: Sequence[Seq]) -> None:
 def settle(members: Sequence[Seq], member_tokens: Sequence[int], cycle_ms: float, budget: KfBudget) -> None:
     """After a cycle that looked, add to each member's lead the tokens that it got, less the time that they took.
 
-    Another member's extra token counts too: that member leaves a step sooner, and steps are then cheaper by its share.
+    Another member's extra token counts too: that member leaves a step sooner, which then saves the price of a row.
+    That price is taken near the batch's size, where a GPU's rows are all but free.
     """
     count = len(members)
     if count < 2:
         return
-    plain_ms = budget.plain_ms(count)
-    lone_ms = budget.costs[1].plain_cycle_ms() or budget.costs[1].pass_ms(1) or plain_ms
-    share_steps = max(1 - lone_ms / plain_ms, 0) / (count - 1)
+    plain_ms, pass_ms = budget.plain_ms(count), budget.costs[count].estimates_ms([count, 2 * count])
+    row_steps = min(max(pass_ms[2 * count] - pass_ms[count], 0) / plain_ms, 1) / count
     extra_tokens = sum(member_tokens) - count
     for seq, tokens in zip(members, member_tokens, strict=True):
-        seq.lead_steps += tokens - cycle_ms / plain_ms + (extra_tokens - tokens + 1) * share_steps
+        seq.lead_steps += tokens - cycle_ms / plain_ms + (extra_tokens - tokens + 1) * row_steps

@@ -33,10 +33,12 @@ def run(monkeypatch):
 
         monkeypatch.setattr(owner, name, charged)
 
-    async def run(machine, rounds, draft_ms=1.7, **config):
+    async def run(machine, rounds, draft_ms=1.7, before_pass=None, **config):
         async with reciting(**config) as engine:
             runners.append(runner := engine.runner)
             vars(runner).update(MACHINES[machine], draft_ms=draft_ms)
+            if before_pass:
+                runner.before_verify = lambda plan: before_pass(runner, len(plan.segments))
             ends_ms = [0.0]
             for texts in rounds:
                 assert await together(engine, itertools.starmap(runner.request, texts)) == [text[1] for text in texts]
@@ -86,3 +88,18 @@ async def test_a_stream_with_nothing_to_copy_is_not_slowed_by_others_that_copy(r
             file = prose((number, client, 3), 400)
             texts.append((file, [token if at % 6 else 7 + at for at, token in enumerate(file)]))
     assert sum(await run("gpu", rounds, speculation="off")) / sum(await run("gpu", rounds)) > 0.97
+
+
+async def test_a_few_who_copy_do_not_slow_a_batch_whose_steps_cost_the_same_without_them(run):
+    """A GPU pads a batch to one of a few sizes, so a step takes longer for 16 than for one, but as long for 12."""
+
+    def pad(runner, num_members):
+        host_ms = 2.5 if num_members <= 8 else 5.0
+        runner.launch_ms = runner.overlap_ms = host_ms
+        runner.cost_ms = lambda rows: host_ms + 1 + 0.01 * rows
+
+    rounds = essays(1, rounds=1) + essays(12, rounds=3)
+    for number, texts in enumerate(rounds[1:]):
+        texts += [(file, file) for file in (prose((number, client, 3), 400) for client in range(4))]
+    off_ms = await run("gpu", rounds, before_pass=pad, speculation="off")
+    assert sum(off_ms) / sum(await run("gpu", rounds, before_pass=pad)) > 0.97
