@@ -6,8 +6,9 @@ that nothing is remembered between repeats and nothing stored is touched.
 
 import argparse
 import dataclasses
+import itertools
 import sys
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, NoReturn
 
@@ -56,11 +57,12 @@ async def _bench(settings: Settings, args: argparse.Namespace) -> None:
     options = {"temperature": args.temperature, "max_tokens": args.max_tokens}
     options |= {"seed": 1} if args.temperature else {}
     peers = [Server(f"peer {number}", url, args.peer_model) for number, url in enumerate(args.peer, start=1)]
-    await _warm_up(peers, args.clients, options)
+    await _warm_up(peers, ["prose"], args.clients, options)
     batches = {mode: _LargestBatch() for mode in modes}
     async with _serving_modes(settings, batches) as (ours, about):
         differences = await _compare_logits(ours, options)
-        await _warm_up(ours, args.clients, options)
+        await _warm_up(ours[:1], PROMPTS, args.clients, options)  # the modes share their kernels
+        await _warm_up(ours[1:], ["prose"], args.clients, options)
         rounds = await _time_rounds([*ours, *peers], options, args)
 
     print("Measured: " + ", ".join(f"{key} {value}" for key, value in about.items() if key != "speculation"))
@@ -94,11 +96,12 @@ async def _time_rounds(servers: Sequence[Server], options: Mapping[str, Any], ar
     return rounds
 
 
-async def _warm_up(servers: Sequence[Server], counts: Sequence[int], options: Mapping[str, Any]) -> None:
-    """A batch of a new size may compile kernels, which the first server to meet it would otherwise be charged for."""
-    for server in servers:
-        for clients in sorted(set(counts)):
-            await ask_together(server, PROMPTS["prose"][:clients], {**options, "max_tokens": _WARM_UP_TOKENS})
+async def _warm_up(
+    servers: Sequence[Server], kinds: Iterable[str], counts: Sequence[int], options: Mapping[str, Any]
+) -> None:
+    """New sizes of batch or of prompt may compile kernels, which the first server to meet them would be charged for."""
+    for server, kind, clients in itertools.product(servers, kinds, sorted(set(counts))):
+        await ask_together(server, PROMPTS[kind][:clients], {**options, "max_tokens": _WARM_UP_TOKENS})
 
 
 async def _compare_logits(ours: Sequence[Server], options: Mapping[str, Any]) -> dict[str, tuple[float, list[float]]]:
