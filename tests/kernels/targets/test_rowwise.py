@@ -119,7 +119,8 @@ def test_eight_bit_kv_stays_close(tmp_path, family):
 @pytest.mark.parametrize(
     ("family", "reason"),
     [
-        ("afm7", "a trial tree differs from its plain forward pass"),
+        # It gives RoPE one position for all rows, which our guard on CUDA meets before the trial does.
+        ("afm7", "a position for each row" if mx.cuda.is_available() else "differs from its plain forward pass"),
         ("gpt_bigcode", "does not take a position for each row"),
         ("phi3small", "read by code of its own"),
     ],
@@ -160,7 +161,8 @@ def test_the_footprint_bounds_what_prefill_and_trees_really_take(tmp_path, famil
 
 @pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3"])
 def test_on_cuda_the_rows_of_a_pass_are_one_matrix_in_each_quantized_product(tmp_path, family, monkeypatch):
-    save_family(tmp_path, family, bits=4, kv_lora_rank=32, qk_nope_head_dim=32)
+    # On CUDA, MLX has no product with a matrix for each head at toy sizes, so these are as wide as published heads.
+    save_family(tmp_path, family, bits=4, kv_lora_rank=128, qk_nope_head_dim=128, v_head_dim=128)
     expected, product, ranks = Oracle(tmp_path).logits([], [1, 2, 3], chain(3)), mx.quantized_matmul, []
 
     def watched(x, weight, *others, **named):
