@@ -18,10 +18,13 @@ PIECE_TOKENS = 4096
 _RUN_TOKENS = (1, 2, 4, 8)
 _MAX_LINKS = MAX_PLACES + 8
 """A chain is followed no further than this, which leaves room for other runs that share its slot."""
-_BULK_TOKENS = 64
+_BULK_TOKENS = 16
 """From this many tokens on, NumPy indexes them faster than a loop."""
 _FACTOR, _WORD = 0x9E3779B1, 2**32 - 1
 _POWERS = [pow(_FACTOR, back + 1, 2**32) for back in range(_RUN_TOKENS[-1])]
+_WEIGHTS = np.array([[_POWERS[back] * (back < size) for size in _RUN_TOKENS] for back in range(7, -1, -1)], np.uint32)
+"""[8, 4]: what each of the last tokens, oldest first, counts for in the hash of each length of run."""
+_OFFSETS = 2 * _WEIGHTS.sum(axis=0, dtype=np.uint32)
 _BEFORE_START = array("i", [-1] * MAX_MATCH_TOKENS)
 _TOKEN_BYTES = _BEFORE_START.itemsize
 
@@ -117,21 +120,17 @@ class TextIndex:
 
     def _link_in_bulk(self, start: int) -> None:
         count, longest = len(self) - start, _RUN_TOKENS[-1]
-        tokens = (np.array(self._padded[-count - longest + 1 :], np.int32) + 2).view(np.uint32)
-        hashes, slots = np.zeros(count, np.uint32), np.empty((count, len(_RUN_TOKENS)), np.int64)
-        for back, power in enumerate(_POWERS):
-            hashes += tokens[longest - 1 - back :][:count] * np.uint32(power)
-            if back + 1 in _RUN_TOKENS:
-                slots[:, _RUN_TOKENS.index(back + 1)] = hashes >> self._shift
+        # [count, 8], as overlapping views: the tokens that end at each new position.
+        endings = np.ndarray((count, longest), np.uint32, self._padded[-count - longest + 1 :], 0, 2 * (_TOKEN_BYTES,))
+        slots = ((endings @ _WEIGHTS + _OFFSETS) >> self._shift).ravel().astype(np.int64)
         # Sorted by slot and then by number, each run stands after the one that it links to.
-        ordered = np.sort(slots.ravel() << 32 | np.arange(slots.size))
+        ordered = np.sort(slots << 32 | np.arange(slots.size))
         slot, offset = ordered >> 32, ordered & _WORD
-        runs = (offset + len(self._links)).astype(np.int32)
-        is_first = np.concatenate([[True], slot[1:] != slot[:-1]])
-        is_last = np.roll(is_first, -1)
-        links = np.empty(slots.size, np.int32)
-        links[offset] = np.where(is_first, self._heads[slot], np.roll(runs, 1))
-        self._heads[slot[is_last]] = runs[is_last]
+        runs, earlier = (offset + len(self._links)).astype(np.int32), self._heads[slot]
+        np.copyto(earlier[1:], runs[:-1], where=slot[1:] == slot[:-1])
+        links = np.empty_like(earlier)
+        links[offset] = earlier
+        np.maximum.at(self._heads, slot, runs)  # a slot's head is its latest run
         self._links.frombytes(links.tobytes())
 
 

@@ -15,7 +15,9 @@ _ALLOWANCE = 0.008
 
 
 def is_anyone_behind(members: Sequence[Seq]) -> bool:
-    return any(seq.lead_steps < 0 and not seq.sources.is_promising(seq.tokens) for seq in members)
+    """This may be asked before every step, so it starts with the members that had nothing to copy the last time."""
+    behind = sorted((seq for seq in members if seq.lead_steps < 0), key=lambda seq: seq.sources.was_promising)
+    return not all(seq.sources.is_promising(seq.tokens) for seq in behind)
 
 
 def lend(members: Sequence[Seq]) -> None:

@@ -210,6 +210,8 @@ class OwnSources:
         self.echo = Echo(request.sampling.temperature)
         self.is_behind = True
         """A prompt or a prediction is not yet indexed to its end."""
+        self.was_promising = False
+        """The last answer of `is_promising`."""
 
     def catch_up(self, history: Ints) -> None:
         """Index one more piece, while a pass runs."""
@@ -219,9 +221,9 @@ class OwnSources:
     def is_promising(self, history: Ints) -> bool:
         """Whether the reply seems to be copying something. It costs far less than a tree."""
         self.catch_up(history)
-        if self._prediction and self._prediction.is_promising(history[self._num_prompt_tokens :]):
-            return True
-        return self._lookup.is_promising(history)
+        is_predicted = self._prediction and self._prediction.is_promising(history[self._num_prompt_tokens :])
+        self.was_promising = is_predicted or self._lookup.is_promising(history)
+        return self.was_promising
 
     def copiers(self, history: Ints) -> list[Source]:
         """Lookup and any prediction, ready for a tree that follows this history."""
