@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TextIO
 
 from huggingface_hub import constants
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from kapitsad.config.values import describe_size
 from kapitsad.models import hub, pulled
@@ -36,6 +37,8 @@ def run(args: argparse.Namespace) -> int:
 def pull(choice: Choice, output: TextIO) -> None:
     """The model is on record as soon as it is whole, whatever becomes of its drafter."""
     named = HEAD_DRAFTER if choice.wants_head else str(choice.drafter or NO_DRAFTER)
+    if not sys.stderr.isatty():
+        disable_progress_bars()
 
     def fetch(source: Path | hub.Repo, drafter: str | None) -> Path:
         with _dying_at_ctrl_c():

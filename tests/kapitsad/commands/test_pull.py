@@ -128,3 +128,10 @@ def test_a_record_that_cannot_be_read_is_named_and_never_overwritten(home, text)
     with pytest.raises(Refused, match=r"pulled\.json"):
         pulled.add(pulled.Pulled("a/model", None, 0, {}))
     assert pulled.record_file().read_text() == text
+
+
+def test_redirected_output_has_no_progress_bar(mock_hub):
+    mock_hub.publish("a/model", MODEL)
+    done = subprocess.run([*KAPITSAD, "pull", "a/model"], capture_output=True, check=True)
+    assert done.stdout.startswith(b"a/model")
+    assert b"\r" not in done.stdout + done.stderr
