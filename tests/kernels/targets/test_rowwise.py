@@ -22,6 +22,7 @@ from tests.kernels.targets.families import WINDOW, attention_families, save_fami
 from tests.kernels.targets.oracle import Oracle, chain, check_random_passes, random_tree, run
 
 REFERENCE = TargetOptions(kernels="reference")
+ONE_POSITION = "does not take a position for each row"
 QUICK = [
     *("gemma2", "gemma3", "gemma4", "gpt_oss", "phi3", "glm4_moe", "deepseek_v3", "mixtral", "smollm3", "llama4"),
     *("cohere2", "gpt2", "mimo_v2_flash", "minicpm3"),
@@ -120,8 +121,8 @@ def test_eight_bit_kv_stays_close(tmp_path, family):
     ("family", "reason"),
     [
         # It gives RoPE one position for all rows, which our guard on CUDA meets before the trial does.
-        ("afm7", "a position for each row" if mx.cuda.is_available() else "differs from its plain forward pass"),
-        ("gpt_bigcode", "does not take a position for each row"),
+        ("afm7", ONE_POSITION if mx.cuda.is_available() else "a trial tree differs from its plain forward pass"),
+        ("gpt_bigcode", ONE_POSITION),
         ("phi3small", "read by code of its own"),
     ],
 )
